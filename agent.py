@@ -1,0 +1,1368 @@
+"""A coding agent in one file: it reads an issue, works in a repository and leaves a patch.
+
+    issue --> THINK -- calls --> ACT --> OBSERVE --+      Loop      Agent, Tool
+               ^ |                                 |      Tools     Shell, Editor
+               | +-- answer --> REVIEW --> patch   |      Client    one valid reply a request
+               |                  | objection      |      History   shrink
+               +------------------+----------------+      Solve     prompts, clock, patch
+
+    export OPENAI_BASE_URL=... OPENAI_API_KEY=... OPENAI_MODEL=...
+    python agent.py --task-file TASK.md --workspace path/to/repository
+
+It runs commands that a model wrote, with your permissions. It is no sandbox.
+"""
+
+from __future__ import annotations
+
+import argparse
+import email.utils
+import inspect
+import itertools
+import json
+import os
+import re
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import typing
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal
+
+import httpx
+
+__all__ = [
+    "Agent",
+    "AgentError",
+    "Client",
+    "Printer",
+    "Result",
+    "Shell",
+    "Tool",
+    "confirm",
+    "solve",
+]
+
+TIME_LIMIT = 600  # seconds: the contest's limit, like the next two
+MEMORY_LIMIT = 2048  # MiB
+MAX_TOKENS = 4096  # for each reply, reasoning included
+MAX_HISTORY = 3_900_000  # bytes: with the tool schemas, still under the contest's 4 MiB body
+MAX_TASK = 2**20  # bytes: the task is never trimmed, so it must leave room for the work
+MAX_FILE = 2**23  # bytes: a larger file is data, not source
+MAX_OUTPUT = 16_000  # characters: a few hundred lines, which every later turn pays for again
+MAX_CARRIED = 4_000  # characters of cut reasoning: enough to pick up the thread
+MAX_ATTEMPTS = 3  # answers that may fail the checks
+IDLE_WARNING = 3  # turns in a row with nothing new: one or two are an honest second look
+IDLE_LIMIT = 12  # by now no warning will help
+
+Json = dict[str, Any]
+
+
+# ==== Loop: think, act, observe ===================================================================
+
+EMPTY_NOTE = "Your reply was empty. Take the next step, or give your final answer."
+IDLE_NOTE = "Your last turns brought nothing new. Try something different."
+CUT_NOTE = """Your reply hit the output limit or ended in a broken call; the unfinished part was \
+not run. Think less and take one small action now. Write long text in smaller pieces."""
+
+
+class AgentError(Exception):
+    """Something that ends the run, said in one line for the user."""
+
+
+@dataclass
+class Result:
+    status: str  # success, failed; from `solve` also max_attempts, timeout, interrupted
+    answer: str  # the model's last word, or why there is none
+    ok: bool = False  # whether the caller got something to use
+    changed: list[str] = field(default_factory=list)  # from `solve`: the files of the patch
+
+
+@dataclass
+class Agent:
+    """A conversation in which a model calls tools until it has an answer."""
+
+    client: Client
+    tools: Sequence[Tool] = ()
+    system: str = ""
+    review: Callable[[str], str] = lambda answer: ""  # an objection sends the answer back
+    footer: Callable[[], str] = lambda: ""  # ends every observation, such as the time left
+    max_turns: int = sys.maxsize  # for each `run`
+    messages: list[Json] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._size, self._size_limit = 0, MAX_HISTORY
+        if self.system:
+            self._add({"role": "system", "content": self.system})
+
+    def run(self, task: str) -> Result:
+        """Work until the model answers. Call it again to continue the conversation."""
+        self._size = size_of(self.messages)
+        self._question = self._add({"role": "user", "content": task})
+        seen: set[int] = set()
+        idle = 0
+        for _ in range(self.max_turns):
+            reply = self._think()
+            outcomes = [(call.name, call.arguments, self._act(call)) for call in reply.calls]
+
+            feedback = ""
+            if reply.cut:
+                feedback = cut_note(reply)
+            elif not reply.calls:
+                feedback = self.review(reply.text) if reply.text else EMPTY_NOTE
+                if not feedback:
+                    return Result("success", reply.text, ok=True)
+
+            turn = hash(repr(outcomes or reply.cut or feedback))
+            idle = idle + 1 if turn in seen else 0
+            seen.add(turn)
+            if idle == IDLE_LIMIT:
+                return Result("failed", f"{idle} turns in a row brought nothing new.")
+            if idle >= IDLE_WARNING:
+                feedback = f"{feedback}\n{IDLE_NOTE}".lstrip()
+            if feedback:
+                self._add({"role": "user", "content": feedback + self.footer()})
+        return Result("failed", f"No answer in {self.max_turns} turns.")
+
+    def _think(self) -> Reply:
+        """Get the next reply, shrinking the history only when it has to."""
+        while True:
+            if self._size > self._size_limit:
+                self.messages[:] = shrink(self.messages, self._size_limit, self._question)
+                self._size = size_of(self.messages)
+                self.client.on_event("notice", f"Shortened the history to {self._size:,} bytes.")
+            try:
+                reply = self.client.complete(self.messages, self.tools)
+            except TooLarge as refusal:
+                spare = self._size - size_of(essentials(self.messages, self._question))
+                if spare <= size_of([GAP]):
+                    raise AgentError(f"Nothing more can be left out. {refusal}") from None
+                self._size_limit = self._size - spare // 4
+                continue
+            if reply.calls or (reply.text and not reply.cut):
+                self._add(reply.message)
+            return reply
+
+    def _act(self, call: Call) -> str:
+        """Run one call and record what came of it. Whatever a tool raises is text for the model."""
+        self.client.on_event("call", {"name": call.name, "arguments": call.arguments})
+        tools = {tool.name: tool for tool in self.tools}
+        try:
+            if call.name not in tools:
+                raise ValueError(f"there is no tool {call.name!r}; use {' or '.join(tools)}")
+            output = tools[call.name].call(call.arguments)
+        except Exception as error:
+            output = f"{type(error).__name__}: {error}"
+        self._add({"role": "tool", "tool_call_id": call.id, "content": output + self.footer()})
+        return output
+
+    def _add(self, message: Json) -> Json:
+        message["content"] = self.client.hide_key(message["content"])
+        self.messages.append(message)
+        self._size += size_of([message])
+        self.client.on_event("message", message)
+        return message
+
+
+def cut_note(reply: Reply) -> str:
+    """Hand back the end of a cut thought as text, since a gateway may drop the reasoning field."""
+    thought = f"{reply.reasoning}\n{reply.text}".strip()
+    if reply.calls or not thought or is_looping(thought):
+        return CUT_NOTE
+    return f"{CUT_NOTE} You had got this far:\n...{thought[-MAX_CARRIED:]}"
+
+
+def is_looping(text: str) -> bool:
+    """Whether the text ends by repeating itself, word for word or nearly."""
+    tail = text[-MAX_CARRIED:].encode(errors="replace")
+    return text.count(text[-200:]) > 3 or len(zlib.compress(tail)) < len(tail) / 10
+
+
+@dataclass
+class Tool:
+    """A function that the model may call, and the JSON schema of its arguments."""
+
+    name: str
+    description: str
+    parameters: Json
+    function: Callable[..., object]
+
+    @classmethod
+    def of(cls, function: Callable[..., object]) -> Tool:
+        """Describe a function to the model by its name, docstring and type hints."""
+        hints = typing.get_type_hints(function)
+        parameters = inspect.signature(function).parameters
+        schema = {
+            "type": "object",
+            "properties": {name: schema_of(hints.get(name, Any)) for name in parameters},
+            "required": [name for name, p in parameters.items() if p.default is p.empty],
+        }
+        return cls(function.__name__, " ".join((function.__doc__ or "").split()), schema, function)
+
+    def call(self, arguments: Json) -> str:
+        """Mend the slips that have only one reading, refuse the others, and run the function."""
+        expected = self.parameters["properties"]
+        try:
+            for wrapper in {"arguments", "input"} - set(expected):
+                if list(arguments) == [wrapper]:
+                    arguments = mend(arguments[wrapper], {"type": "object"})
+            mended = {
+                name: mend(value, expected[name])
+                for name, value in arguments.items()
+                if value is not None and (name in expected or name != "description")
+            }
+            inspect.signature(self.function).bind(**mended)
+        except (KeyError, TypeError, ValueError) as error:
+            schema = json.dumps(self.parameters)
+            raise ValueError(f"bad arguments ({error}); {self.name} takes {schema}") from None
+        return clip(str(self.function(**mended)))
+
+
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
+
+
+def schema_of(hint: Any) -> Json:
+    kind, members = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind in (typing.Union, UnionType):
+        options = [schema_of(member) for member in members if member is not NoneType]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+    if kind is Literal:
+        return schema_of(type(members[0])) | {"enum": list(members)}
+    if kind is list:
+        return {"type": "array", "items": schema_of(members[0]) if members else {}}
+    if kind is dict and members:
+        return {"type": "object", "additionalProperties": schema_of(members[1])}
+    if kind is not Any and kind not in JSON_TYPES:
+        raise TypeError(f"a tool's argument must be made of JSON types, not {hint}")
+    return {} if kind is Any else {"type": JSON_TYPES[kind]}
+
+
+def mend(value: Any, schema: Json) -> Any:
+    """The value in the type that the schema wants: "[1, 9]" for a list, 5.0 for an integer."""
+    wanted = schema.get("type")
+    if isinstance(value, str) and wanted not in ("string", None):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if type(value) in (int, float):
+        if wanted == "string":
+            value = str(value)
+        elif wanted == "number":
+            value = float(value)
+        elif wanted == "integer" and value % 1 == 0:
+            value = int(value)
+    if wanted not in (None, JSON_TYPES.get(type(value))) or value not in schema.get(
+        "enum", [value]
+    ):
+        raise ValueError(f"{value!r:.80} does not fit {json.dumps(schema)}")
+    return [mend(item, schema.get("items", {})) for item in value] if wanted == "array" else value
+
+
+def clip(text: str, limit: int = MAX_OUTPUT) -> str:
+    """The head and the tail of a long text: a command's verdict is usually at its end."""
+    if len(text) <= limit + 200:  # slack, so that a clipped text is not clipped again
+        return text
+    head, tail = text[: limit // 2], text[len(text) - limit // 2 :]
+    return f"{head}\n[... {len(text) - limit:,} characters left out ...]\n{tail}"
+
+
+# ==== Tools: a shell and an editor, text in and text out ==========================================
+
+# Runs before every command. The git function guards against habit; `command git` gets past it.
+PRELUDE = r"""
+ulimit -d "$AGENT_MEMORY_KIB" 2>/dev/null
+{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
+git() {
+  local options=() own here word refused
+  while [[ $1 == -* ]]; do
+    case $1 in -C | -c | --git-dir | --work-tree) options+=("$1"); shift ;; esac
+    options+=("$1"); shift
+  done
+  own=$(command git -C "$AGENT_WORKSPACE" rev-parse --absolute-git-dir 2>/dev/null)
+  here=$(command git "${options[@]}" rev-parse --absolute-git-dir 2>/dev/null)
+  if [[ $# != 0 && $own && ($here == "$own"* || $here == "$AGENT_WORKSPACE"/*) ]]; then
+    local reads='diff|status|log|show|blame|grep|ls-files|ls-tree|cat-file|rev-parse|rev-list'
+    reads+='|describe|shortlog|merge-base|check-ignore|archive|apply|help|version'
+    reads+='|branch --show-current|config (--get|--list|-l)|stash list'
+    local wide='(log|show|shortlog|rev-list).* (--(all|branches|tags|remotes|glob|reflog)|-g)'
+    wide+='|apply.* (--index|--cached|--3way|-3|-N|--intent-to-add)'
+    [[ "$* " =~ ^($reads)\  && ! "$* " =~ ^($wide)[\ =] ]] || refused=1
+    for word in "${@:2}"; do  # a name for a commit that HEAD does not descend from
+      [[ $word == -* ]] || refused+=$(command git rev-list -1 "${word%%:*}" ^HEAD -- 2>/dev/null)
+    done
+  fi
+  [[ $refused ]] || { command git "${options[@]}" "$@"; return; }
+  echo "git $1 refused: git is read-only here and sees only HEAD's past. Leave edits unstaged." \
+    'To restore a file: git show HEAD:PATH > PATH. To try the old code: git archive HEAD |' \
+    'tar -xC $TMPDIR' >&2
+  return 1
+}
+agent_command=$2; set --
+"""
+
+
+class Shell:
+    """Runs each command in a fresh bash, in a session of its own. Close it when you are done."""
+
+    def __init__(self, workspace: str | Path = ".", memory_limit: int = MEMORY_LIMIT) -> None:
+        self.workspace = Path(workspace).resolve()
+        self.scratch = Path(tempfile.mkdtemp(prefix="agent-")).resolve()
+        self.env = project_environment(self.workspace) | {
+            "TMPDIR": str(self.scratch),
+            "AGENT_WORKSPACE": str(self.workspace),
+            "AGENT_MEMORY_KIB": str(memory_limit * 1024 * 3 // 4),
+        }
+        self._shells: list[subprocess.Popen[bytes]] = []
+
+    def run(self, command: str, timeout: float = TIME_LIMIT / 10) -> tuple[str, int]:
+        """The clipped output, with a last line on any failure, and the exit status."""
+        process = subprocess.Popen(
+            ["bash", "-c", 'eval "$1"; eval "$agent_command"', "bash", PRELUDE, command],
+            cwd=self.workspace,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._shells.append(process)
+        output = capture(process, deadline=time.monotonic() + timeout).rstrip()
+        if process.poll() is None:
+            kill_sessions([process])
+            output += f"\n[killed: timed out after {timeout:.3g} s]"
+        elif process.returncode:
+            output += f"\n[exit status {process.returncode}]"
+        return output.lstrip("\n"), process.returncode
+
+    def close(self) -> None:
+        """Kill whatever the commands left running, and remove the scratch folder."""
+        kill_sessions(self._shells)
+        self._shells.clear()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def capture(process: subprocess.Popen[bytes], deadline: float) -> str:
+    """Read until the shell ends, even if a child keeps its pipe, holding only a head and a tail."""
+    assert process.stdout
+    kept, total, half, ended = bytearray(), 0, MAX_OUTPUT // 2, False
+    while not ended and time.monotonic() < deadline:
+        ended = process.poll() is not None  # asked first, so the last read misses nothing
+        if select.select([process.stdout], [], [], 0 if ended else 0.02)[0]:
+            chunk = os.read(process.stdout.fileno(), 2**16)
+            if not chunk:
+                process.stdout.close()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(deadline - time.monotonic())
+                break
+            total += len(chunk)
+            kept += chunk
+            del kept[half:-half]
+    if total > len(kept):
+        kept[half:half] = f"\n[... {total - len(kept):,} bytes left out ...]\n".encode()
+    return kept.decode(errors="replace")
+
+
+def kill_sessions(shells: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Kill by session, not by process group: `timeout` and job control leave the group."""
+    living = process_sessions()
+    # If the id of a shell that has ended is alive again, it is a stranger's now.
+    ours = {shell.pid for shell in shells if shell.returncode is None or shell.pid not in living}
+    killed: set[int] = set()
+    while targets := {pid for pid, session in living.items() if session in ours} - killed:
+        for pid in targets:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= targets
+        living = process_sessions()  # some may have forked meanwhile
+    for shell in shells:
+        shell.__exit__(None, None, None)  # closes the pipe and collects the exit status
+
+
+def process_sessions() -> dict[int, int]:
+    on_linux = os.path.isdir("/proc/self")  # slim images have no `ps`; macOS has no /proc
+    names = os.listdir("/proc") if on_linux else subprocess.getoutput("ps -Ao pid=").split()
+    sessions = {}
+    for name in names:
+        with suppress(OSError, ValueError):
+            sessions[int(name)] = os.getsid(int(name))
+    return sessions
+
+
+def project_environment(workspace: Path) -> dict[str, str]:
+    """Our variables without the agent's own, with the project's Python active."""
+    private = ("OPENAI_API_KEY", "PYTHONPATH", "PYTHONHOME")
+    env = {name: value for name, value in os.environ.items() if name not in private}
+    locale = "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"
+    env |= {"LANG": locale, "LC_ALL": locale, "PAGER": "cat", "GIT_PAGER": "cat", "TERM": "dumb"}
+    env |= {"PYTHONUNBUFFERED": "1"}  # or a time-out loses what was printed
+    env |= {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}  # each thread reserves memory
+    env |= {"GIT_OPTIONAL_LOCKS": "0"}  # or `git status` writes to .git
+    # In a container the workspace often belongs to another user, and git would refuse to read it.
+    env |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory"}
+    env |= {"GIT_CONFIG_VALUE_0": str(workspace)}
+
+    condas = filter(None, [env.get("CONDA_EXE"), shutil.which("conda")])
+    roots = [Path(conda).resolve().parent.parent for conda in condas]
+    names = ("miniconda3", "conda", "anaconda3", "miniforge3", ".conda")
+    roots += [Path(os.path.expanduser(base), name) for base in ("/opt", "~") for name in names]
+    prefixes = [("CONDA_PREFIX", root / "envs/testbed") for root in roots]
+    for variable, prefix in [*prefixes, ("VIRTUAL_ENV", workspace / ".venv")]:
+        if os.path.isdir(prefix / "bin"):
+            path = f"{prefix}/bin:{env.get('PATH', os.defpath)}"
+            return env | {variable: str(prefix), "PATH": path}
+    return env
+
+
+@dataclass
+class Editor:
+    workspace: Path
+    scratch: Path
+
+    def str_replace_editor(
+        self,
+        command: Literal["view", "create", "str_replace", "insert"],
+        path: str,
+        file_text: str | None = None,
+        old_str: str = "",
+        new_str: str = "",
+        insert_line: int | None = None,
+        view_range: list[int] | None = None,
+    ) -> str:
+        """View, create or edit a file. old_str must match exactly once. insert puts new_str
+        after insert_line. view_range is [first, last]."""
+        file = (self.workspace / path.replace("$TMPDIR", str(self.scratch))).resolve()
+        if command == "view" and file.is_dir():
+            return "\n".join(sorted(entry.name + "/" * entry.is_dir() for entry in file.iterdir()))
+        is_new = command == "create" and not file.exists()
+        text, encoding = ("", "utf-8") if is_new else read_text(file)
+        if command == "view":
+            return numbered(text, *(view_range or (1, -1)))
+
+        if command == "str_replace":
+            start, end = only_match(text, old_str)
+        elif command == "insert" and insert_line is not None and new_str:
+            start, new_str = insertion(text, insert_line, new_str)
+            end = start
+        elif command == "create" and file_text is not None:
+            start, end, new_str = 0, len(text), file_text
+        else:
+            raise ValueError("create needs file_text; insert needs insert_line and new_str")
+        if ending := re.search(r"\r?\n", text[start:]) or re.search(r"\r?\n", text):
+            new_str = re.sub(r"\r?\n", ending[0], new_str)
+        edited = text[:start] + new_str + text[end:]
+        self.write(file, edited.encode(encoding))
+        if command == "create":
+            return f"Wrote {path}."
+        first = text.count("\n", 0, start) + 1
+        last = first + new_str.count("\n")
+        return f"Edited {path}:\n{numbered(edited, max(first - 3, 1), last + 3)}"
+
+    def write(self, file: Path, data: bytes) -> None:
+        """Write beside the file and then swap, so that a failure loses nothing."""
+        allowed = file.is_relative_to(self.workspace) or file.is_relative_to(self.scratch)
+        if not allowed or ".git" in map(str.lower, file.parts):
+            raise PermissionError(f"write in {self.workspace} or {self.scratch}, and not in .git")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".agent-{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(data)
+            if file.exists():
+                shutil.copymode(file, draft)
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_text(file: Path) -> tuple[str, str]:
+    """A file's text, and an encoding that turns it back into the very same bytes."""
+    if file.stat().st_size > MAX_FILE or not file.is_file():
+        raise ValueError(f"{file} is too large or no regular file; use bash")
+    data = file.read_bytes()
+    encoding = "utf-8-sig" if data.startswith(b"\xef\xbb\xbf") else "utf-8"
+    try:
+        return data.decode(encoding), encoding
+    except UnicodeDecodeError:
+        return data.decode("latin-1"), "latin-1"
+
+
+def lines_of(text: str) -> list[str]:
+    return re.findall(r".*\n|.+", text)  # splitlines would also break at a form feed
+
+
+def numbered(text: str, first: int, last: int) -> str:
+    lines = lines_of(text) or ["(empty file)"]
+    if not 1 <= first <= len(lines) or (last < first and last != -1):
+        raise ValueError(f"view_range must be [first, last] within 1 to {len(lines)}")
+    shown = enumerate(lines[first - 1 : None if last == -1 else last], first)
+    return "\n".join(f"{number}\t" + line.rstrip("\r\n") for number, line in shown)
+
+
+def only_match(text: str, old: str) -> tuple[int, int]:
+    """Where `old` stands in the text, whichever line endings either of them has."""
+    if not old:
+        raise ValueError("str_replace needs a non-empty old_str")
+    pattern = r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, re.split(r"\r?\n", old)))
+    matches = re.finditer(f"(?=({pattern}))", text)  # a look-ahead finds overlapping ones too
+    spans = [match.span(1) for match in itertools.islice(matches, 20)]
+    if not spans:
+        raise ValueError("old_str was not found; it must match exactly, whitespace included")
+    if len(spans) > 1:
+        lines = [text.count("\n", 0, start) + 1 for start, _ in spans]
+        raise ValueError(f"old_str matches at lines {lines}; add context to make it unique")
+    return spans[0]
+
+
+def insertion(text: str, after_line: int, new: str) -> tuple[int, str]:
+    """The offset after that line, and `new` with the line break it needs to stand alone."""
+    lines = lines_of(text)
+    if not 0 <= after_line <= len(lines):
+        raise ValueError(f"insert_line must be within 0 to {len(lines)}")
+    before = "".join(lines[:after_line])
+    if before and not before.endswith("\n"):
+        return len(before), "\n" + new
+    return len(before), new.removesuffix("\n") + "\n"
+
+
+# ==== Client: messages in, one valid reply out ====================================================
+
+DEFAULT_OPTIONS: Json = {
+    "temperature": 0.2,
+    "max_tokens": MAX_TOKENS,
+    "reasoning_effort": "high",
+    "stream_options": {"include_usage": True},
+}
+OVERFLOW = r"^HTTP 413|(prompt|input) (is )?too long|context[ _](length|size|window)"
+FIXES = {  # what a refusal of the very first request says, and what the user can do about it
+    r"^HTTP 40[13]": "Check OPENAI_API_KEY.",
+    r"support tools": "Set OPENAI_MODEL to a model that can call tools.",
+    r"model": "Check OPENAI_MODEL; with Ollama, run `ollama pull {model}`.",
+    r"": "Check OPENAI_BASE_URL ({url}), which usually ends in /v1.",
+}
+
+
+class TooLarge(AgentError):
+    """The server wants a shorter history."""
+
+
+@dataclass
+class Failure(Exception):
+    """One request that brought no reply."""
+
+    words: str
+    status: int = 0
+    retry_after: float = 0
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: Json
+
+
+@dataclass
+class Reply:
+    text: str
+    reasoning: str
+    calls: list[Call]  # whole calls only
+    cut: bool
+    message: Json  # the reply as it goes into the history
+
+
+class Client:
+    """A streaming Chat Completions client. Its waits are shares of `patience`, in seconds."""
+
+    def __init__(
+        self,
+        base_url: str,
+        model: str,
+        api_key: str = "",
+        *,
+        patience: float = TIME_LIMIT,
+        on_event: Callable[[str, Any], None] = lambda kind, data: None,
+    ) -> None:
+        self.model, self.on_event = model, on_event
+        self.usage = Counter[str]()
+        self._key = api_key.strip()
+        self.http = connect(base_url.strip(), self._key)
+        self._patience, self._stall = patience, patience / 8
+        self._reached = self._proven = False  # any response yet; a good reply yet
+        self._refused: dict[str, str] = {}  # an option, and the name to use instead, if any
+        self._reasoning_field = ""
+
+    @classmethod
+    def from_env(cls, base_url: str = "", model: str = "", **options: Any) -> Client:
+        """A client for OPENAI_BASE_URL, OPENAI_MODEL and OPENAI_API_KEY."""
+        given = {"OPENAI_BASE_URL": base_url, "OPENAI_MODEL": model}
+        settings = {name: (value or os.getenv(name, "")).strip() for name, value in given.items()}
+        if missing := [name for name, value in settings.items() if not value]:
+            raise AgentError(f"Set {' and '.join(missing)}.")
+        base_url, model = settings.values()
+        return cls(base_url, model, os.getenv("OPENAI_API_KEY", ""), **options)
+
+    def complete(
+        self, messages: Sequence[Json], tools: Sequence[Tool] = (), **options: Any
+    ) -> Reply:
+        """Ask until a whole reply arrives. `options` go into the request as they are."""
+        request: Json = {"model": self.model, "messages": messages, "stream": True}
+        if tools:
+            request["tools"] = [tool_schema(tool) for tool in tools]
+        started, backoff = time.monotonic(), 0.25
+        while True:
+            named = {self._refused.get(k, k): v for k, v in (DEFAULT_OPTIONS | options).items()}
+            accepted = {name: value for name, value in named.items() if name}
+            try:
+                return self._accept(self._stream(request | accepted), accepted.get("max_tokens"))
+            except Failure as failure:
+                if not self._drop_option(failure, accepted):
+                    self._wait_or_give_up(failure, time.monotonic() - started, backoff)
+                    backoff = min(backoff * 2, 5)
+
+    def hide_key(self, text: str) -> str:
+        is_secret = len(self._key) >= 8 and not self._key.isalpha()  # "ollama" is just a word
+        return text.replace(self._key, "[API key]") if is_secret else text
+
+    def _stream(self, request: Json) -> Draft:
+        draft = Draft(self.on_event, self._reasoning_field)
+        timeout = httpx.Timeout(self._stall, connect=5)
+        try:
+            with self.http.stream(
+                "POST", "chat/completions", content=encode(request), timeout=timeout
+            ) as response:
+                self._reached = True
+                if not response.is_success:
+                    words = f"HTTP {response.status_code}: {server_words(response.read())}"
+                    raise Failure(words, response.status_code, retry_after(response))
+                draft.read(response.iter_bytes(), self._stall)
+        except (httpx.ReadTimeout, TimeoutError):
+            problem = f"No progress for {self._stall:.0f} s"
+            self._stall *= 2  # the gateway may just be slow
+        except (httpx.HTTPError, ValueError, TypeError, LookupError, AttributeError) as error:
+            problem = f"{type(error).__name__}: {error}"  # the last four: JSON of another shape
+        else:
+            problem = "The stream ended before the reply did"
+        if not draft.finish:
+            raise Failure(problem)
+        return draft
+
+    def _accept(self, draft: Draft, max_tokens: int | None) -> Reply:
+        reply, usage = draft.to_reply(max_tokens), draft.usage
+        self._proven, self._reasoning_field = True, draft.reasoning_field
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        self.usage.update(
+            turns=1,
+            cut_replies=int(reply.cut),
+            tokens_in=usage.get("prompt_tokens") or 0,
+            tokens_cached=cached or usage.get("prompt_cache_hit_tokens") or 0,
+            tokens_out=usage.get("completion_tokens") or 0,
+        )
+        return reply
+
+    def _drop_option(self, failure: Failure, options: Json) -> bool:
+        """If the failure blames an option, do without that one from now on."""
+        if failure.status not in (400, 422) or re.search(OVERFLOW, failure.words, re.I):
+            return False
+        words = failure.words.replace("support thinking", "support reasoning_effort")
+        for name in options:
+            if name in words and name not in self._refused:
+                has_new_name = name == "max_tokens" and "max_completion_tokens" in words
+                self._refused[name] = "max_completion_tokens" if has_new_name else ""
+                self.on_event("notice", f"The server refuses {name}; going on without it.")
+                return True
+        return False
+
+    def _wait_or_give_up(self, failure: Failure, waited: float, backoff: float) -> None:
+        """The one retry rule: before the first good reply a refusal is a set-up mistake."""
+        words, patience = self.hide_key(failure.words).rstrip("."), self._patience
+        if failure.status != 429 and re.search(OVERFLOW, words, re.I):
+            raise TooLarge(f"The request is too large ({words}).")
+        if not self._proven and 300 <= failure.status < 500 and failure.status not in (408, 429):
+            fix = next(fix for sign, fix in FIXES.items() if re.search(sign, words, re.I))
+            raise AgentError(f"{words}. {fix.format(model=self.model, url=self.http.base_url)}")
+        if not self._reached and words.startswith(("Connect", "Proxy")):
+            words = f"Cannot reach {self.http.base_url} ({words}). For Ollama, run `ollama serve`"
+            patience /= 10
+        if waited >= patience:
+            raise AgentError(f"{words}. Gave up after {waited:.0f} s.")
+        wait = min(max(backoff, failure.retry_after), max(patience / 20, 5), patience - waited)
+        self.on_event("notice", f"{words}. Retrying in {wait:.2g} s.")
+        time.sleep(wait)
+
+
+def connect(base_url: str, key: str) -> httpx.Client:
+    try:
+        url = httpx.URL(base_url)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise AgentError(f"OPENAI_BASE_URL must be an http:// or https:// URL, not {base_url!r}.")
+    is_local = re.fullmatch(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1", url.host)
+    if not (key or is_local):
+        raise AgentError("Set OPENAI_API_KEY (to any word, if the server needs no key).")
+    if not (key.isascii() and key.isprintable()):
+        raise AgentError("OPENAI_API_KEY holds a character that no key has; paste it again.")
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key or 'none'}"}
+    limits = httpx.Limits(keepalive_expiry=120)  # the default would not outlast a test run
+    try:
+        return httpx.Client(base_url=url, headers=headers, limits=limits, trust_env=not is_local)
+    except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+        raise AgentError(f"Check the proxy (*_PROXY) and SSL_CERT_* variables: {error}") from None
+
+
+def encode(value: object) -> bytes:
+    """Compact JSON. A lone surrogate, which servers refuse, becomes a question mark."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def tool_schema(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def server_words(body: bytes) -> str:
+    """The message in an error body, on one line."""
+    words = body.decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError):
+        words = error = json.loads(words)["error"]
+        words = f"{error['message']} {error.get('code') or ''}"
+    return " ".join(str(words).split())[:500]
+
+
+def retry_after(response: httpx.Response) -> float:
+    value = response.headers.get("Retry-After", "0")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError):
+        return email.utils.parsedate_to_datetime(value).timestamp() - time.time()
+    return 0
+
+
+def events_in(chunks: Iterable[bytes]) -> Iterator[Json]:
+    """The server-sent events in a response, or its one object if it was not streamed."""
+    pending = unstreamed = b""
+    for chunk in itertools.chain(chunks, [b"\n"]):
+        *lines, pending = (pending + chunk).split(b"\n")  # iter_lines would split at U+2028 too
+        for line in lines:
+            name, _, value = line.decode(errors="replace").strip().partition(":")
+            if name == "data" and value.strip() not in ("", "[DONE]"):
+                yield json.loads(value)
+            elif name == "error":
+                yield {"error": value}
+            elif name not in ("", "data", "event", "id", "retry"):
+                unstreamed += line
+        yield {}  # even a keep-alive lets the reader look at its watch
+    if unstreamed:
+        if not unstreamed.lstrip().startswith(b"{"):
+            raise Failure(f"Not a chat reply; check OPENAI_BASE_URL: {server_words(unstreamed)}")
+        yield json.loads(unstreamed)
+
+
+@dataclass
+class Draft:
+    """A reply while it streams in."""
+
+    on_event: Callable[[str, Any], None]
+    reasoning_field: str = ""
+    reasoning: str = ""
+    text: str = ""
+    finish: str = ""
+    calls: list[Json] = field(default_factory=list)
+    usage: Json = field(default_factory=dict)
+
+    def read(self, chunks: Iterable[bytes], stall: float) -> None:
+        last_progress = time.monotonic()
+        for event in events_in(chunks):
+            if event.get("error"):
+                raise Failure(f"Error in the stream: {server_words(encode(event))}")
+            self.usage = event.get("usage") or self.usage
+            if event.get("choices") and self.add(event["choices"][0]):
+                last_progress = time.monotonic()
+            elif time.monotonic() - last_progress > stall:
+                raise TimeoutError
+
+    def add(self, choice: Json) -> bool:
+        """Take in one piece, and say whether it held anything."""
+        delta = choice.get("delta") or choice.get("message") or {}
+        for name in ("reasoning", "reasoning_content"):
+            if delta.get(name) or (name in delta and not self.reasoning_field):
+                self.reasoning_field = name
+        if thought := delta.get(self.reasoning_field):
+            self.reasoning += thought
+            self.on_event("thinking", thought)
+        if text := delta.get("content"):
+            self.text += text
+            self.on_event("text", text)
+        for fragment in delta.get("tool_calls") or []:
+            self.add_fragment(fragment)
+        finish = choice.get("finish_reason") or ("stop" if choice.get("message") else "")
+        if finish in ("insufficient_system_resource", "aborted", "abort", "error"):
+            raise Failure(f"The server broke off the reply: {finish}")
+        self.finish = finish or self.finish
+        return bool(thought or text or finish or delta.get("tool_calls"))
+
+    def add_fragment(self, fragment: Json) -> None:
+        """Calls come in pieces by index, or whole, and then sometimes all under one index."""
+        function, index = fragment.get("function") or {}, fragment.get("index") or 0
+        name, piece = function.get("name") or "", function.get("arguments") or ""
+        piece = piece if isinstance(piece, str) else json.dumps(piece)
+        call = next((call for call in reversed(self.calls) if call["index"] == index), None)
+        if call and name and call["name"]:
+            has_other_id = fragment.get("id") not in (None, "", call["id"])
+            if has_other_id or (piece and parse_arguments(call["arguments"]) is not None):
+                call = None
+        if not call:
+            call = {"index": index, "id": fragment.get("id"), "name": "", "arguments": ""}
+            self.calls.append(call)
+        call["name"] = call["name"] or name
+        call["arguments"] += piece
+
+    def to_reply(self, max_tokens: int | None) -> Reply:
+        """The one gate into the history: whatever passes is valid to send back."""
+        text, written = split_written_calls(self.text)
+        thought, _, text = text.rpartition("</think>")
+        text, _, unclosed = text.partition("<think>")
+        reasoning = re.sub("</?think>", "", self.reasoning + thought + unclosed)
+
+        cut, drafts = self.finish == "length", self.calls or written
+        calls: list[Call] = []
+        for draft in drafts:
+            arguments = parse_arguments(draft["arguments"] or ("" if cut else "{}"))
+            if arguments is not None:
+                is_usable = draft["id"] and all(draft["id"] != call.id for call in calls)
+                call_id = draft["id"] if is_usable else f"call_{os.urandom(6).hex()}"
+                calls.append(Call(call_id, draft["name"] or "unnamed", arguments))
+        # When the cap falls in a second call, Ollama drops it and only the token count tells.
+        at_cap = bool(calls and max_tokens and self.usage.get("completion_tokens") == max_tokens)
+        cut = cut or at_cap or len(calls) < len(drafts)
+
+        message: Json = {"role": "assistant", "content": text}
+        if self.reasoning_field:
+            message[self.reasoning_field] = "" if is_looping(reasoning) else reasoning
+        for call in calls:
+            function = {"name": call.name, "arguments": encode(call.arguments).decode()}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return Reply(text.strip(), reasoning, calls, cut, message)
+
+
+def parse_arguments(text: str) -> Json | None:
+    """A call's arguments, or None if its JSON is broken."""
+    try:
+        value = json.loads(text, strict=False)  # models put raw newlines in strings
+    except ValueError:
+        return None
+    if isinstance(value, str):  # encoded twice
+        value = parse_arguments(value)
+    return value if isinstance(value, dict) else {}
+
+
+DSML = "｜+DSML｜+ ?"  # DeepSeek's own call syntax, which a gateway sometimes passes on as text
+
+
+def split_written_calls(text: str) -> tuple[str, list[Json]]:
+    """The prose before any DSML, and the calls after it. An unfinished one has broken JSON."""
+    prose, *markup = re.split(f"(?=</?{DSML})", text, maxsplit=1)
+    parameter = f'<{DSML}parameter name="(.*?)"(?: string="(.*?)")?>(.*?)</{DSML}parameter>'
+    calls = []
+    for invoke in re.split(f"<{DSML}invoke", "".join(markup))[1:]:
+        whole = re.match(f' name="(.*?)">(.*)</{DSML}invoke>', invoke, re.S)
+        arguments = {}
+        for name, is_string, value in re.findall(parameter, invoke, re.S):
+            arguments[name] = value
+            if is_string == "false":
+                with suppress(ValueError):
+                    arguments[name] = json.loads(value)
+        name, encoded = (whole[1], json.dumps(arguments)) if whole else ("", "{")
+        calls.append({"id": "", "name": name, "arguments": encoded})
+    return prose, calls or [{"arguments": "{"}] * len(markup)
+
+
+# ==== History: shrink a list of messages and keep it valid ========================================
+
+GAP = {"role": "user", "content": "[Older parts of this conversation were removed to save space.]"}
+
+
+def size_of(messages: Iterable[Json]) -> int:
+    return sum(len(encode(message)) + 1 for message in messages)
+
+
+def essentials(messages: Sequence[Json], question: Json) -> list[Json]:
+    """What always stays: the system prompt, the task, and the question being answered."""
+    task = next(message for message in messages if message["role"] == "user")
+    return [m for m in messages if m["role"] == "system" or m is task or m is question]
+
+
+def shrink(messages: Sequence[Json], limit: int, question: Json) -> list[Json]:
+    """Get well under `limit` bytes in one step, since every rewrite forfeits the server's cache."""
+    kept = essentials(messages, question)
+    turns: list[list[Json]] = []  # a turn is a message and its tool results: they go together
+    for message in messages:
+        if message["role"] == "tool":
+            turns[-1].append(message)
+        elif message != GAP:
+            turns.append([message])
+    spare = [turn for turn in turns if not any(turn[0] is message for message in kept)]
+    replies = [index for index, turn in enumerate(spare) if turn[0]["role"] == "assistant"]
+    old, newest = spare[: max(replies, default=0)], spare[max(replies, default=0) :]
+
+    goal = (size_of(kept) + limit) // 2
+    steps: list[tuple[list[Json], int | None, int]] = []
+    steps += [(turn, 0, goal) for turn in old if turn[0]["role"] == "assistant"]
+    steps += [(turn, None, goal) for turn in old]
+    steps += [(turn, room, limit) for room in (8000, 4000, 1000, 0, None) for turn in newest]
+    size = size_of([GAP, *itertools.chain(*turns)])
+    for turn, room, target in steps:
+        if size > target:
+            smaller = [] if room is None else [thin(message, room) for message in turn]
+            size -= size_of(turn) - size_of(smaller)
+            turn[:] = smaller
+
+    result = list(itertools.chain(*turns))
+    result.insert([message["role"] for message in result].index("user") + 1, GAP)
+    return result
+
+
+def thin(message: Json, room: int) -> Json:
+    """The message without its reasoning, and with `room` characters of its output."""
+    if message["role"] == "assistant":
+        return message | {name: "" for name in message if name.startswith("reasoning")}
+    return message | {"content": clip(message["content"], room)}
+
+
+# ==== Solve: the prompts, the clock and the patch =================================================
+
+SYSTEM_PROMPT = "You are a software engineer who resolves issues in a repository."
+TASK_PROMPT = """\
+<issue>
+{issue}
+</issue>
+
+Resolve this issue in {workspace}. Find the root cause and make a general fix in the source. \
+Confirm it with one quick reproduction and the nearby existing tests, then stop with a short \
+summary. An existing test may encode the bug: the issue wins. Do not look for upstream fixes.
+
+- Scratch files go in {scratch} ($TMPDIR).
+- git is read-only: no stash, checkout or commit.
+- You have {seconds:.0f} s, and {tokens} tokens a reply, thinking included. Think briefly, and \
+make several calls a reply when you can.
+{facts}"""
+REVIEW_PROMPT = """\
+Review your patch once against the issue. Does each example in it now work? Does the fault survive \
+on another path or in sibling code? Any leftovers? Fix what you find. Do not repeat checks that \
+passed; if all is well, just say so.
+
+Changed: {files}
+{diff}"""
+NO_PATCH_NOTE = "No source file has changed yet. Make the fix with the tools, then finish."
+TEST_COMMANDS = {  # a file that marks a runner, and how to call it; the first match wins
+    "tests/test_sqlite.py": "{python} tests/runtests.py --settings=test_sqlite --parallel 1 LABEL",
+    "tests/runtests.py": "{python} tests/runtests.py",
+    "bin/test": "bin/test PATH",
+    "sympy/*/runtests.py": "{python} -c \"import sympy; sympy.test('PATH', colors=False)\"",
+}
+HAS_PYTEST = "import importlib.util as u; assert u.find_spec('pytest')"
+COMPILE_ALL = """import sys
+sys.tracebacklimit = 0
+for name in sys.argv[1:]: compile(open(name, "rb").read(), name, "exec")"""
+
+
+class Stop(BaseException):
+    """Ends `solve` from anywhere, with a status and a reason. No tool's `except` swallows it."""
+
+
+def solve(
+    task: str,
+    *,
+    workspace: str | Path = ".",
+    client: Client | None = None,
+    time_limit: float = TIME_LIMIT,
+    memory_limit: int = MEMORY_LIMIT,
+    max_attempts: int = MAX_ATTEMPTS,
+    check: str = "",
+    source_only: bool = False,
+    ignore: Iterable[str | Path] = (),
+) -> Result:
+    """Resolve an issue in a workspace. Call it in the main thread: its clock is a signal.
+
+    `check` is a command that must pass; `ignore` names files, such as a log, that are not work.
+    """
+    if not os.path.isdir(workspace):
+        raise AgentError(f"No such workspace: {workspace}")
+    client = client or Client.from_env(patience=time_limit)
+    clock = Clock(time_limit)
+    patch = Patch(Path(workspace).resolve(), source_only, {Path(f).resolve() for f in ignore})
+    job = Job(Shell(workspace, memory_limit), patch, clock, check, max_attempts)
+    with closing(clock):
+        try:
+            try:
+                clock.start()
+                result = job.run(task, client)
+            finally:
+                clock.armed = False  # from here on nothing interrupts the clean-up
+                job.shell.close()
+                if removed := patch.remove_litter():
+                    client.on_event("notice", f"Removed from the patch: {', '.join(removed)}")
+        except Stop as stop:
+            result = Result(*stop.args)
+        except AgentError as error:
+            return Result("failed", str(error), changed=patch.changed())
+        result.changed = patch.changed()
+    result.ok = bool(result.changed if patch.in_git else result.ok) and not job.check_failed
+    return result
+
+
+class Clock:
+    """Turns the deadline, SIGTERM and Ctrl-C into `Stop`, wherever the program is waiting."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.started, self.armed = limit, time.monotonic(), True
+        self.previous_handlers: dict[int, Any] = {}
+
+    def start(self) -> None:
+        for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            self.previous_handlers[number] = signal.signal(number, self.ring)
+        # It rings again and again, since Python ignores an exception raised inside a finaliser.
+        signal.setitimer(signal.ITIMER_REAL, max(self.seconds_left(), 0.001), 0.1)
+
+    def ring(self, number: int, frame: object) -> None:
+        if self.armed and number == signal.SIGALRM:
+            raise Stop("timeout", "The time is up.")
+        if self.armed:
+            raise Stop("interrupted", f"Stopped by {signal.Signals(number).name}.")
+
+    def share_used(self) -> float:
+        return (time.monotonic() - self.started) / self.limit
+
+    def seconds_left(self) -> float:
+        return self.limit * (0.95 - self.share_used())  # the rest is for cleaning up and leaving
+
+    def close(self) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in self.previous_handlers.items():
+            signal.signal(number, handler)
+
+
+class Patch:
+    """What this run has changed in a git workspace, leaving out what it found changed."""
+
+    def __init__(self, workspace: Path, source_only: bool, ignored: set[Path]) -> None:
+        self.workspace, self.source_only, self.ignored = workspace, source_only, ignored
+        self.env, self.started = project_environment(workspace), time.time()
+        # A folder that the enclosing repository ignores lists nothing, and so counts as outside.
+        has_own_git = (workspace / ".git").exists() and self.git("rev-parse", "--git-dir")
+        self.in_git = bool(has_own_git or self.git("ls-files", "-co", "--exclude-standard"))
+        self.before = self.snapshot()
+
+    def git(self, *arguments: str) -> str:
+        with suppress(FileNotFoundError):
+            command = ["git", "--literal-pathspecs", *arguments]
+            done = subprocess.run(command, cwd=self.workspace, env=self.env, capture_output=True)
+            return os.fsdecode(done.stdout)
+        return ""
+
+    def snapshot(self) -> dict[str, tuple[bool, object]]:
+        """For each file that differs from git's copy: whether it is new, and a fingerprint."""
+        rows = self.git("ls-files", "-zt", "--modified", "--others", "--exclude-standard")
+        files = {row[2:]: row[0] == "?" for row in rows.split("\0") if row}
+        return {
+            name: (is_new, fingerprint(self.workspace / name))
+            for name, is_new in files.items()
+            if self.workspace / name not in self.ignored
+        }
+
+    def survey(self) -> tuple[list[str], list[str]]:
+        """The files that this run changed, as its real work and its litter."""
+        now = self.snapshot()
+        names = sorted(name for name in now | self.before if now.get(name) != self.before.get(name))
+        added = [name for name in names if name not in self.before and now[name][0]]
+        litter = {name for name in added if self.source_only and self.is_litter(name)}
+        work = [name for name in names if name not in litter and "__pycache__/" not in name]
+        return work, sorted(litter)
+
+    def is_litter(self, name: str) -> bool:
+        """A binary file can spoil the whole patch, and a new test can block the graders' own."""
+        file = self.workspace / name
+        with suppress(OSError):
+            if file.is_file() and file.lstat().st_ctime >= self.started:  # not merely un-ignored
+                with file.open("rb") as stream:
+                    is_binary = b"\0" in stream.read(8000)  # git's own rule
+                return is_binary or bool(re.search(r"(^|/)(test|tests|testing)/", name))
+        return False
+
+    def changed(self) -> list[str]:
+        work, litter = self.survey()
+        return work + [name for name in litter if "__pycache__/" not in name]
+
+    def remove_litter(self) -> list[str]:
+        work, litter = self.survey() if self.source_only else ([], [])
+        for name in litter if work else []:
+            with suppress(OSError):
+                (self.workspace / name).unlink()
+        return litter if work else []
+
+
+def fingerprint(file: Path) -> object:
+    with suppress(OSError):
+        status = file.lstat()
+        is_small = file.is_file() and status.st_size <= MAX_FILE
+        return status.st_mode, zlib.crc32(file.read_bytes()) if is_small else status.st_mtime_ns
+    return None
+
+
+@dataclass
+class Job:
+    """One issue: what the model is told, and what its answer must pass."""
+
+    shell: Shell
+    patch: Patch
+    clock: Clock
+    check: str
+    attempts_left: int
+    python: str = ""
+    reviewed: bool = False
+    check_failed: bool = False
+
+    def run(self, issue: str, client: Client) -> Result:
+        editor = Editor(self.shell.workspace, self.shell.scratch)
+        tools = [Tool.of(self.bash), Tool.of(editor.str_replace_editor)]
+        prompt = TASK_PROMPT.format(
+            issue=issue,
+            workspace=self.shell.workspace,
+            scratch=self.shell.scratch,
+            seconds=self.clock.limit,
+            tokens=MAX_TOKENS,
+            facts="\n".join(f"- {fact}" for fact in self.facts()),
+        )
+        return Agent(client, tools, SYSTEM_PROMPT, self.review, self.time_note).run(prompt)
+
+    def facts(self) -> Iterator[str]:
+        """What the model would otherwise spend its first turns finding out."""
+        found = (
+            name
+            for name in ("python", "python3")
+            if shutil.which(name, path=self.shell.env["PATH"])
+        )
+        python = next(found, "python")
+        output, failed = self.shell.run(f"{python} -V && {python} -c {shlex.quote(HAS_PYTEST)}")
+        if version := re.search(r"Python \d\S*", output):
+            self.python, workspace = python, self.shell.workspace
+            yield f"`{python}` is the project's {version[0]}."
+            runners = [line for file, line in TEST_COMMANDS.items() if any(workspace.glob(file))]
+            if any(workspace.glob("test*")) or any(workspace.glob("*/test*")):
+                runners += [
+                    "{python} -m unittest -q MODULE"
+                    if failed
+                    else "{python} -m pytest -q --tb=short PATH"
+                ]
+            if runners:
+                yield f"Run tests with: {runners[0].format(python=python)}"
+        if self.check:
+            yield f"This must pass: {self.check}"
+        if self.patch.source_only:
+            yield "Add no tests; change only the source."
+
+    def bash(self, command: str, timeout: float = 0) -> str:
+        """Run a command in a fresh bash shell in the workspace: cd and variables do not persist.
+        timeout is in seconds. Long output is clipped."""
+        wanted = timeout if timeout > 0 else self.clock.limit / 10
+        allowed = max(self.clock.seconds_left() / 2, 1)  # a hung command must not end the run
+        return self.shell.run(command, min(wanted, allowed))[0] or "(no output)"
+
+    def time_note(self) -> str:
+        used, advice = self.clock.share_used(), ""
+        if used >= 0.6 and self.patch.in_git and not self.patch.survey()[0]:
+            advice = ". Nothing has changed yet: edit now"
+        if used >= 0.9:
+            advice += ". Finish now"
+        return f"\n[{self.clock.seconds_left():.0f} s left{advice}]"
+
+    def review(self, answer: str) -> str:
+        """Why the answer goes back to the model, or nothing if it stands."""
+        work, _ = self.patch.survey()
+        if self.patch.in_git and not work:
+            return NO_PATCH_NOTE
+        if problem := self.syntax_error(work) or self.check_failure():
+            self.attempts_left -= 1
+            if self.attempts_left <= 0:
+                raise Stop("max_attempts", f"No attempts left. {problem.splitlines()[0]}")
+            return problem
+        if work and not self.reviewed and self.clock.share_used() <= 0.5:
+            self.reviewed = True
+            diff = self.patch.git("diff", "--no-color", "--no-ext-diff", "--", *work[:100])
+            return clip(REVIEW_PROMPT.format(files=", ".join(work), diff=diff))
+        return ""
+
+    def syntax_error(self, files: Sequence[str]) -> str:
+        """Asks the project's Python, which may be years older than ours."""
+        sources = [f for f in files if f.endswith(".py") and (self.shell.workspace / f).is_file()]
+        if not (sources and self.python):
+            return ""
+        output, failed = self.shell.run(
+            shlex.join([self.python, "-c", COMPILE_ALL, *sources[:500]])
+        )
+        return f"A changed file does not compile.\n{output}" if failed else ""
+
+    def check_failure(self) -> str:
+        if not self.check:
+            return ""
+        output, status = self.shell.run(self.check, max(self.clock.seconds_left() / 2, 1))
+        self.check_failed = status != 0
+        return f"The check failed: {self.check}\n{output}" if self.check_failed else ""
+
+
+# ==== Command line: flags, printing, exit status ==================================================
+
+TRAJECTORY_VERSION = 1
+COLOURS = {"thinking": 2, "text": 0, "call": 36, "tool": 2, "user": 35, "notice": 33}  # ANSI
+
+
+class Printer:
+    """An `on_event` that shows a run on stderr as it happens."""
+
+    def __init__(self) -> None:
+        self._open_line = ""  # the kind of streamed text that the cursor stands in
+
+    def __call__(self, kind: str, data: Any) -> None:
+        if kind == "message":
+            kind, data = data["role"], re.sub("(?m)^", "  | ", clip(data["content"], 1000))
+        elif kind == "call":
+            values = " ".join(str(value) for value in data["arguments"].values())
+            data = f"> {data['name']}: {clip(values, 1000)}"
+        if kind not in COLOURS:
+            return
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", data.replace("\r\n", "\n"))
+        if sys.stderr.isatty() and not os.getenv("NO_COLOR"):
+            text = f"\x1b[{COLOURS[kind]}m{text}\x1b[0m"
+        start = "\n" if self._open_line not in ("", kind) else ""
+        self._open_line = kind if kind in ("thinking", "text") else ""
+        with suppress(OSError):  # a closed pipe is no reason to lose the task
+            print(start + text, end="" if self._open_line else "\n", file=sys.stderr, flush=True)
+
+
+def confirm(folder: str | Path) -> bool:
+    """Ask once whether model-written commands may run. Without a terminal nobody is asked."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return True
+    warning = f"Commands that the model writes will run unconfirmed in {Path(folder).resolve()}."
+    print(f"{warning}\nContinue? [y/N] ", end="", file=sys.stderr, flush=True)
+    with suppress(KeyboardInterrupt):
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return False
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    def positive(text: str) -> int:
+        if not 0 < int(text) < 10**8:
+            raise ValueError(text)
+        return int(text)
+
+    parser = argparse.ArgumentParser(description="Resolve an issue and leave a patch.")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--task-file", metavar="FILE", help="the issue in UTF-8; - for stdin")
+    task.add_argument("--task", metavar="TEXT", help="the issue itself")
+    add = parser.add_argument
+    add("--workspace", default=".", metavar="DIR", help="where to work (default: here)")
+    add("--base-url", default="", metavar="URL", help="default: OPENAI_BASE_URL")
+    add("--model", default="", help="default: OPENAI_MODEL")
+    add("--time-limit", type=positive, default=TIME_LIMIT, metavar="SECONDS")
+    add("--memory-limit", type=positive, default=MEMORY_LIMIT, metavar="MIB")
+    add("--max-attempts", type=positive, default=MAX_ATTEMPTS, metavar="N")
+    add("--check", default="", metavar="COMMAND", help="must pass before an answer is accepted")
+    add("--source-only", action="store_true", help="remove new tests and binary files at the end")
+    add("--yes", action="store_true", help="do not ask before running commands")
+    add("--trajectory", metavar="FILE", help="append the run to this file as JSON Lines")
+    return parser.parse_args(argv)
+
+
+def read_task(flags: argparse.Namespace) -> str:
+    if flags.task is None:
+        with open(0 if flags.task_file == "-" else flags.task_file, "rb") as stream:
+            data = stream.read(MAX_TASK + 1)
+    else:
+        data = os.fsencode(flags.task)
+    if len(data) > MAX_TASK:
+        raise AgentError("The task is over 1 MiB.")
+    try:
+        task = data.decode("utf-8-sig").replace("\r\n", "\n").strip()
+    except UnicodeDecodeError as error:
+        raise AgentError(f"The task is not UTF-8 (byte {error.start}); save it as UTF-8.") from None
+    if not task:
+        raise AgentError("The task is empty.")
+    return task
+
+
+def recorder(path: str | None, model: str) -> Callable[[str, Any], None]:
+    """An `on_event` that prints the run and, given a path, appends it there as it goes."""
+    show = Printer()
+
+    def append(kind: str, data: object) -> None:
+        if path and kind not in ("thinking", "text", "call"):  # messages hold these whole
+            with open(path, "a") as log:
+                print(json.dumps({"event": kind, "time": time.time(), "data": data}), file=log)
+
+    def on_event(kind: str, data: Any) -> None:
+        show(kind, data)
+        with suppress(OSError):  # a full disk is no reason to lose the task
+            append(kind, data)
+
+    append("start", {"version": TRAJECTORY_VERSION, "model": model})
+    return on_event
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform == "win32":
+        sys.exit("This agent needs Linux or macOS. On Windows, run it in WSL: `wsl --install`.")
+    flags = parse_flags(argv)
+    try:
+        task = read_task(flags)
+        if not os.path.isdir(flags.workspace):
+            raise AgentError(f"No such workspace: {flags.workspace}")
+        client = Client.from_env(flags.base_url, flags.model, patience=flags.time_limit)
+        if not (flags.yes or confirm(flags.workspace)):
+            return 1
+        client.on_event = report = recorder(flags.trajectory, client.model)
+    except (AgentError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+    started = time.monotonic() - time.process_time()  # starting Python was on the clock too
+    result = solve(
+        task,
+        workspace=flags.workspace,
+        client=client,
+        time_limit=max(flags.time_limit - time.process_time(), 0.001),
+        memory_limit=flags.memory_limit,
+        max_attempts=flags.max_attempts,
+        check=flags.check,
+        source_only=flags.source_only,
+        ignore=[flags.trajectory] if flags.trajectory else [],
+    )
+    if result.status != "success":
+        report("notice", f"{result.status}: {result.answer}")
+    report("notice", f"Changed files: {', '.join(result.changed) or 'none'}")
+    summary = {"status": result.status, "seconds": round(time.monotonic() - started, 1)}
+    for name in ("turns", "cut_replies", "tokens_in", "tokens_cached", "tokens_out"):
+        summary[name] = client.usage[name]
+    report("end", summary)
+    print(json.dumps(summary))
+    return 0 if result.ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
