@@ -452,7 +452,7 @@ class Editor:
         is_new = command == "create" and not file.exists()
         text, encoding = ("", "utf-8") if is_new else read_text(file)
         if command == "view":
-            return numbered(text, *(view_range or (1, -1)))
+            return numbered(text, view_range or [1, -1])
 
         if command == "str_replace":
             start, end = only_match(text, old_str)
@@ -471,7 +471,7 @@ class Editor:
             return f"Wrote {path}."
         first = text.count("\n", 0, start) + 1
         last = first + new_str.count("\n")
-        return f"Edited {path}:\n{numbered(edited, max(first - 3, 1), last + 3)}"
+        return f"Edited {path}:\n{numbered(edited, [max(first - 3, 1), last + 3])}"
 
     def write(self, file: Path, data: bytes) -> None:
         """Write beside the file and then swap, so that a failure loses nothing."""
@@ -505,9 +505,9 @@ def lines_of(text: str) -> list[str]:
     return re.findall(r".*\n|.+", text)  # splitlines would also break at a form feed
 
 
-def numbered(text: str, first: int, last: int) -> str:
-    lines = lines_of(text) or ["(empty file)"]
-    if not 1 <= first <= len(lines) or (last < first and last != -1):
+def numbered(text: str, view_range: list[int]) -> str:
+    lines, first, last = lines_of(text) or ["(empty file)"], view_range[0], view_range[-1]
+    if len(view_range) != 2 or not 1 <= first <= len(lines) or (last < first and last != -1):
         raise ValueError(f"view_range must be [first, last] within 1 to {len(lines)}")
     shown = enumerate(lines[first - 1 : None if last == -1 else last], first)
     return "\n".join(f"{number}\t" + line.rstrip("\r\n") for number, line in shown)
@@ -547,7 +547,7 @@ DEFAULT_OPTIONS: Json = {
     "reasoning_effort": "high",
     "stream_options": {"include_usage": True},
 }
-OVERFLOW = r"^HTTP 413|(prompt|input) (is )?too long|context[ _](length|size|window)"
+OVERFLOW = r"(prompt|input) (is )?too long|context[ _](length|size|window)"
 FIXES = {  # what a refusal of the very first request says, and what the user can do about it
     r"^HTTP 40[13]": "Check OPENAI_API_KEY.",
     r"support tools": "Set OPENAI_MODEL to a model that can call tools.",
@@ -564,7 +564,7 @@ class TooLarge(AgentError):
 class Failure(Exception):
     """One request that brought no reply."""
 
-    words: str
+    text: str
     status: int = 0
     retry_after: float = 0
 
@@ -630,6 +630,9 @@ class Client:
             try:
                 return self._accept(self._stream(request | accepted), accepted.get("max_tokens"))
             except Failure as failure:
+                is_overflow = failure.status != 429 and re.search(OVERFLOW, failure.text, re.I)
+                if is_overflow or failure.status == 413:
+                    raise TooLarge(f"The request is too large ({self._words(failure)}).") from None
                 if not self._drop_option(failure, accepted):
                     self._wait_or_give_up(failure, time.monotonic() - started, backoff)
                     backoff = min(backoff * 2, 5)
@@ -647,8 +650,8 @@ class Client:
             ) as response:
                 self._reached = True
                 if not response.is_success:
-                    words = f"HTTP {response.status_code}: {server_words(response.read())}"
-                    raise Failure(words, response.status_code, retry_after(response))
+                    response.read()
+                    raise Failure(response.text, response.status_code, retry_after(response))
                 draft.read(response.iter_bytes(), self._stall)
         except (httpx.ReadTimeout, TimeoutError):
             problem = f"No progress for {self._stall:.0f} s"
@@ -676,9 +679,9 @@ class Client:
 
     def _drop_option(self, failure: Failure, options: Json) -> bool:
         """If the failure blames an option, do without that one from now on."""
-        if failure.status not in (400, 422) or re.search(OVERFLOW, failure.words, re.I):
+        if failure.status not in (400, 422):
             return False
-        words = failure.words.replace("support thinking", "support reasoning_effort")
+        words = self._words(failure).replace("support thinking", "support reasoning_effort")
         for name in options:
             if name in words and name not in self._refused:
                 has_new_name = name == "max_tokens" and "max_completion_tokens" in words
@@ -689,9 +692,7 @@ class Client:
 
     def _wait_or_give_up(self, failure: Failure, waited: float, backoff: float) -> None:
         """The one retry rule: before the first good reply a refusal is a set-up mistake."""
-        words, patience = self.hide_key(failure.words).rstrip("."), self._patience
-        if failure.status != 429 and re.search(OVERFLOW, words, re.I):
-            raise TooLarge(f"The request is too large ({words}).")
+        words, patience = self._words(failure), self._patience
         if not self._proven and 300 <= failure.status < 500 and failure.status not in (408, 429):
             fix = next(fix for sign, fix in FIXES.items() if re.search(sign, words, re.I))
             raise AgentError(f"{words}. {fix.format(model=self.model, url=self.http.base_url)}")
@@ -703,6 +704,15 @@ class Client:
         wait = min(max(backoff, failure.retry_after), max(patience / 20, 5), patience - waited)
         self.on_event("notice", f"{words}. Retrying in {wait:.2g} s.")
         time.sleep(wait)
+
+    def _words(self, failure: Failure) -> str:
+        """What the server said, on one line and without its JSON wrapping."""
+        words = failure.text
+        with suppress(ValueError, LookupError, TypeError):
+            words = error = json.loads(words)["error"]
+            words = error["message"]
+        words = " ".join(self.hide_key(str(words)).split())[:500].rstrip(".")
+        return f"HTTP {failure.status}: {words}" if failure.status else words
 
 
 def connect(base_url: str, key: str) -> httpx.Client:
@@ -735,15 +745,6 @@ def tool_schema(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def server_words(body: bytes) -> str:
-    """The message in an error body, on one line."""
-    words = body.decode(errors="replace")
-    with suppress(ValueError, LookupError, TypeError):
-        words = error = json.loads(words)["error"]
-        words = f"{error['message']} {error.get('code') or ''}"
-    return " ".join(str(words).split())[:500]
-
-
 def retry_after(response: httpx.Response) -> float:
     value = response.headers.get("Retry-After", "0")
     with suppress(ValueError):
@@ -769,7 +770,7 @@ def events_in(chunks: Iterable[bytes]) -> Iterator[Json]:
         yield {}  # even a keep-alive lets the reader look at its watch
     if unstreamed:
         if not unstreamed.lstrip().startswith(b"{"):
-            raise Failure(f"Not a chat reply; check OPENAI_BASE_URL: {server_words(unstreamed)}")
+            raise Failure(f"Not a chat reply; check OPENAI_BASE_URL: {unstreamed[:200]!r}")
         yield json.loads(unstreamed)
 
 
@@ -789,7 +790,7 @@ class Draft:
         last_progress = time.monotonic()
         for event in events_in(chunks):
             if event.get("error"):
-                raise Failure(f"Error in the stream: {server_words(encode(event))}")
+                raise Failure(json.dumps(event))
             self.usage = event.get("usage") or self.usage
             if event.get("choices") and self.add(event["choices"][0]):
                 last_progress = time.monotonic()
