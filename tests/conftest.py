@@ -1,0 +1,56 @@
+import os
+import re
+import sys
+
+import pytest
+from hypothesis import settings
+from scripted import KEY, Server
+from support import Repository
+
+from agent import Client
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    """No test may reach the developer's endpoint, search key, home folder or git settings."""
+    for name in list(os.environ):
+        if re.search(r"^(OPENAI_|TAVILY_|OLLAMA_|CONDA|GIT_)|_PROXY$", name.upper()):
+            monkeypatch.delenv(name)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + ":" + os.environ["PATH"])
+
+
+@pytest.fixture
+def server(monkeypatch, own_environment):
+    server = Server()
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_MODEL", "scripted")
+    yield server
+    server.close()
+    assert not server.faults
+
+
+@pytest.fixture
+def notices():
+    return []
+
+
+@pytest.fixture
+def client(server, notices):
+    def on_event(kind, data):
+        if kind == "notice":
+            notices.append(data)
+
+    client = Client.from_env(patience=20, on_event=on_event)
+    yield client
+    client.http.close()
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return Repository(tmp_path / "repo")

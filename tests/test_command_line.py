@@ -1,0 +1,132 @@
+import itertools
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+from scripted import KEY, Raw, Say, bash
+from support import FIX, closed_port, command_for, eventually, has_ended, run, run_on_terminal
+
+
+@pytest.fixture
+def cli(server, repo):
+    return lambda *flags, **options: run("agent.py", *flags, cwd=repo.path, **options)
+
+
+def test_a_run_streams_to_stderr_and_ends_with_one_json_line(server, cli):
+    cut = Say(reasoning="Pondering \x1b]0;title\x07", finish="length")
+    server.play(cut, bash(r"printf '\033[2J%d' $((6*7))"), FIX)
+    done = cli("--task", "Fix it")
+    summary = json.loads(done.stdout)
+    assert done.returncode == 0 and summary.pop("seconds") > 0 and summary.pop("tokens_in") > 0
+    assert summary == {
+        "status": "success",
+        "turns": 5,
+        "cut_replies": 1,
+        "tokens_cached": 35,
+        "tokens_out": 50,
+    }
+    assert all(text in done.stderr for text in ("Pondering", "printf", "42"))
+    assert "\x1b" not in done.stderr and done.stderr.endswith("Changed files: calc.py\n")
+
+
+def test_the_trajectory_is_versioned_keyless_and_no_part_of_the_patch(server, repo, cli):
+    server.play("Done.", bash(f"cat run.jsonl; echo {KEY[:5]}''{KEY[5:]}"), FIX)
+    cli("--task", "Fix it", "--trajectory", "run.jsonl")
+    events = [json.loads(line) for line in repo.read("run.jsonl").splitlines()]
+    assert events[0]["event"] == "start" and events[0]["data"] == {
+        "version": 1,
+        "model": "scripted",
+    }
+    messages = [event["data"] for event in events if event["event"] == "message"]
+    assert messages[:-1] == server.requests[-1]["messages"]
+    assert events[-1]["data"]["status"] == "success" and KEY not in repo.read("run.jsonl")
+    assert "No source file" in server.told(1) and '"version": 1' in server.told(2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "cause"),
+    [
+        (["--task-file", "missing.md"], {}, "missing.md"),
+        (["--task-file", "."], {}, "directory"),
+        (["--task-file", "-"], {}, "empty"),
+        (["--task", " \n"], {}, "empty"),
+        (["--task-file", "utf16.md"], {}, "UTF-8"),
+        (["--task-file", "huge.md"], {}, "1 MiB"),
+        (["--task", "x", "--workspace", "nowhere"], {}, "nowhere"),
+        (["--task", "x", "--trajectory", "no/log"], {}, "no/log"),
+        (["--task", "x"], {"OPENAI_MODEL": ""}, "OPENAI_MODEL"),
+        (["--task", "x", "--base-url", "localhost:11434"], {}, "http://"),
+        (["--task", "x"], {"OPENAI_API_KEY": "sk-é"}, "OPENAI_API_KEY"),
+        (["--task", "x", "--base-url", "https://x.invalid"], {"OPENAI_API_KEY": ""}, "API_KEY"),
+        (["--task", "x", "--base-url", "https://x.invalid"], {"ALL_PROXY": "ftp://x"}, "PROXY"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_request(
+    server, repo, cli, monkeypatch, flags, variables, cause
+):
+    (repo.path / "utf16.md").write_text("Fix it", encoding="utf-16")
+    (repo.path / "huge.md").write_text("x" * (2**20 + 1))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    done = cli(*flags)
+    assert (done.returncode, done.stdout, server.requests) == (2, "", [])
+    assert cause in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--task", "x", "--time-limit", "0"]])
+def test_bad_usage_exits_with_two(cli, flags):
+    assert cli(*flags).returncode == 2
+
+
+@pytest.mark.parametrize("key", [KEY + "\n", ""])
+def test_untidy_input_just_works(server, cli, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{closed_port()}")
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{closed_port()}")
+    server.play(FIX)
+    done = cli("--task-file", "-", "--base-url", server.url + "/", input="\ufeffFix\r\nit\r\n")
+    assert done.returncode == 0 and "<issue>\nFix\nit\n</issue>" in server.told(0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "status", "asked"),
+    [([], "y\n", 0, 1), ([], "\n", 1, 1), (["--yes"], "", 0, 0)],
+)
+def test_a_terminal_is_asked_once(server, repo, flags, typed, status, asked):
+    server.play(FIX)
+    done = run_on_terminal("agent.py", "--task", "x", *flags, typed=typed, cwd=repo.path)
+    assert (done.returncode, bool(server.requests)) == (status, status == 0)
+    assert done.stderr.count(f"unconfirmed in {repo.path}") == asked
+
+
+def test_a_refusal_exits_with_one(server, cli):
+    server.play(Raw(401, {"error": "unauthorized"}))
+    done = cli("--task", "x")
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (1, "failed")
+    assert "unauthorized. Check OPENAI_API_KEY" in done.stderr
+
+
+@pytest.mark.parametrize("fault", [Say(hang=b""), Raw(429, headers={"Retry-After": 999})])
+def test_the_deadline_leaves_the_patch_and_exits_with_zero(server, cli, fault):
+    server.play(FIX, then=itertools.repeat(fault))
+    done = cli("--task", "x", "--time-limit", "12")
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["status"]) == (0, "timeout")
+    assert 11 < summary["seconds"] <= 12 * 0.975
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_signals_lead_through_the_clean_up(server, repo, tmp_path, number):
+    record = tmp_path / "record"
+    server.play(FIX, bash(f"sleep 60 & echo $! $TMPDIR > {record}; wait"))
+    command = command_for("agent.py", "--task", "x", "--yes")
+    with subprocess.Popen(command, cwd=repo.path, stdout=subprocess.PIPE) as process:
+        assert eventually(lambda: record.exists() and record.read_text())
+        for _ in range(2):
+            process.send_signal(number)
+            time.sleep(0.001)
+        assert json.load(process.stdout)["status"] == "interrupted"
+    pid, scratch = record.read_text().split()
+    assert process.returncode == 0 and has_ended(pid) and not (tmp_path / scratch).exists()

@@ -1,0 +1,182 @@
+import itertools
+import json
+from typing import Literal
+
+import pytest
+from scripted import KEY, Say, call
+
+from agent import Agent, Tool
+
+
+def echo(text: str) -> str:
+    """Say it back."""
+    return text
+
+
+def order(
+    size: Literal["s", "m"],
+    counts: list[int],
+    prices: dict[str, float] | None = None,
+    label: str = "",
+    gift: bool = False,
+):
+    return json.dumps([size, counts, prices, label, gift])
+
+
+@pytest.fixture
+def agent(client):
+    return Agent(client, tools=[Tool.of(echo)], system="Be brief.")
+
+
+def test_calls_run_in_order_and_a_plain_reply_ends_the_run(server, agent):
+    server.play(Say(calls=[("echo", {"text": "one"}), ("echo", {"text": "two"})]), "Finished")
+    result = agent.run("go")
+    assert (result.status, result.answer, result.ok) == ("success", "Finished", True)
+    assert server.told(1) == "one\ntwo"
+
+
+def test_a_second_run_continues_the_conversation(server, agent):
+    server.play("A", "B")
+    agent.run("first")
+    agent.run("second")
+    assert [m["content"] for m in agent.messages] == ["Be brief.", "first", "A", "second", "B"]
+
+
+def test_an_empty_reply_is_no_answer_and_is_not_stored(server, agent):
+    server.play(" \n", "Real")
+    assert agent.run("go").answer == "Real"
+    assert [m["role"] for m in agent.messages] == ["system", "user", "user", "assistant"]
+
+
+def test_the_end_of_cut_reasoning_comes_back_in_a_user_note(server, agent):
+    thought = " ".join(f"Case {n} gives {n**3}." for n in range(900)) + " So the cause is"
+    server.play(Say(reasoning=thought, finish="length"))
+    agent.run("go")
+    note = server.requests[1]["messages"][-1]
+    assert note["role"] == "user" and "one small action" in note["content"]
+    assert note["content"].endswith(thought[-4000:]) and len(note["content"]) < 4500
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "Let me retry.\n" * 900,
+        "".join(f"Step {n}: Let me retry. I will write the file now.\n" for n in range(300)),
+        ("Let me retry. " + " ".join(str(n**3) for n in range(200))) * 8,
+    ],
+    ids=["short", "counting", "long"],
+)
+@pytest.mark.parametrize("calls", [[], [("echo", {"text": "x"})]])
+def test_looping_reasoning_is_not_fed_back(server, agent, thought, calls):
+    server.play(Say(reasoning=thought, calls=calls, finish="length"))
+    agent.run("go")
+    assert "Let me retry" not in json.dumps(server.requests[1])
+
+
+@pytest.mark.parametrize("finish", ["length", "tool_calls"])
+def test_a_cut_call_is_neither_run_nor_stored_but_a_whole_one_is(server, agent, finish):
+    server.play(Say(calls=[("echo", {"text": "whole"}), ("echo", '{"text": "hal')], finish=finish))
+    agent.run("go")
+    assert server.told(1).startswith("whole\n") and "smaller pieces" in server.told(1)
+    assert "hal" not in json.dumps(server.requests[1]["messages"])
+
+
+@pytest.mark.parametrize(
+    "cycle",
+    [
+        [Say()],
+        [call("echo", text="a"), call("echo", text="b")],
+        [Say(reasoning=f"thought {n}", finish="length") for n in range(50)],
+    ],
+    ids=["empty", "alternating", "cut"],
+)
+def test_turns_with_nothing_new_draw_a_warning_and_then_end_the_run(server, agent, cycle):
+    ticks = itertools.count()
+    agent.footer = lambda: f" [{next(ticks)}]"
+    server.play(then=itertools.cycle(cycle))
+    assert agent.run("go").status == "failed"
+    assert 12 <= len(server.requests) <= 14
+    assert "nothing new" in server.told(-1) and "nothing new" not in server.told(2)
+
+
+def test_something_new_resets_the_idle_count(server, agent):
+    server.play(*[Say()] * 10, call("echo", text="new"), *[Say()] * 10, "Finished")
+    assert agent.run("go").answer == "Finished"
+
+
+def test_an_objection_sends_the_answer_back(server, agent):
+    agent.review = lambda answer: "" if answer == "right" else "Try again."
+    server.play("wrong", "right")
+    assert agent.run("go").answer == "right"
+    assert server.told(1) == "Try again."
+
+
+def test_max_turns_bounds_a_run(server, client):
+    server.play(then=(call("echo", text=str(n)) for n in itertools.count()))
+    result = Agent(client, [Tool.of(echo)], max_turns=4).run("go")
+    assert (result.status, result.ok, len(server.requests)) == ("failed", False, 4)
+
+
+def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
+    def fail():
+        raise OSError("disk on fire")
+
+    server.play(call("fail"), call("grep"))
+    Agent(client, [Tool.of(fail)]).run("go")
+    assert server.told(1) == "OSError: disk on fire"
+    assert "no tool 'grep'; use fail" in server.told(2)
+
+
+def test_the_key_never_enters_the_history(server, client):
+    server.play(call("leak"))
+    Agent(client, [Tool("leak", "", {"properties": {}}, lambda: f"key={KEY}")]).run("go")
+    assert server.told(1) == "key=[API key]"
+
+
+def test_a_schema_comes_from_type_hints():
+    assert Tool.of(echo).description == "Say it back."
+    assert Tool.of(order).parameters == {
+        "type": "object",
+        "properties": {
+            "size": {"type": "string", "enum": ["s", "m"]},
+            "counts": {"type": "array", "items": {"type": "integer"}},
+            "prices": {"type": "object", "additionalProperties": {"type": "number"}},
+            "label": {"type": "string"},
+            "gift": {"type": "boolean"},
+        },
+        "required": ["size", "counts"],
+    }
+
+
+def test_a_type_that_json_lacks_is_refused_when_the_tool_is_made():
+    def tool(when: complex): ...
+
+    with pytest.raises(TypeError, match="complex"):
+        Tool.of(tool)
+
+
+GOOD = {"size": "s", "counts": [1, 2], "label": "7"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"arguments": GOOD},
+        {"input": json.dumps(GOOD)},
+        GOOD | {"counts": "[1, 2]"},
+        GOOD | {"counts": ["1", 2.0]},
+        GOOD | {"label": 7, "gift": "false", "prices": None},
+        GOOD | {"description": "a remark that some models add"},
+    ],
+)
+def test_unambiguous_slips_are_mended(arguments):
+    assert json.loads(Tool.of(order).call(arguments)) == ["s", [1, 2], None, "7", False]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, GOOD | {"size": "xl"}, GOOD | {"counts": [1.5]}, GOOD | {"cwd": "/"}, GOOD | {"gift": 3}],
+)
+def test_other_slips_are_answered_with_what_was_expected(arguments):
+    with pytest.raises(ValueError, match="order takes .*counts"):
+        Tool.of(order).call(arguments)
