@@ -1250,10 +1250,19 @@ class Printer:
         text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", data.replace("\r\n", "\n"))
         if sys.stderr.isatty() and not os.getenv("NO_COLOR"):
             text = f"\x1b[{COLOURS[kind]}m{text}\x1b[0m"
-        start = "\n" if self._open_line not in ("", kind) else ""
+        if kind != self._open_line:
+            self.end_line()
         self._open_line = kind if kind in ("thinking", "text") else ""
+        self._write(text if self._open_line else text + "\n")
+
+    def end_line(self) -> None:
+        """Finish streamed text, so that whatever is printed next starts a line."""
+        self._write("\n" if self._open_line else "")
+        self._open_line = ""
+
+    def _write(self, text: str) -> None:
         with suppress(OSError):  # a closed pipe is no reason to lose the task
-            print(start + text, end="" if self._open_line else "\n", file=sys.stderr, flush=True)
+            print(text, end="", file=sys.stderr, flush=True)
 
 
 def confirm(folder: str | Path) -> bool:
