@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 from scripted import KEY, Server
-from support import Repository
+from support import ROOT, Repository, closed_port
 
 from agent import Client
 
@@ -21,6 +21,9 @@ def own_environment(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    for name in ("OLLAMA_HOST", "WIKIPEDIA_API_URL", "TAVILY_API_URL"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port()}")
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + ":" + os.environ["PATH"])
 
 

@@ -1,0 +1,86 @@
+"""Lesson 2: code as the action. The model writes fenced blocks, so it needs no tool calling."""
+
+import argparse
+import re
+import textwrap
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from common import MAX_TURNS, answer_of, connect, launch, parser_for, positive, say
+from interpreter import Interpreter
+
+from agent import Agent, AgentError, Client, Result, Shell, confirm
+
+SYSTEM = """You act by writing code. Each ```python or ```bash block in your reply is run, in \
+order, and you are shown what it printed. Python variables last from block to block; bash starts \
+afresh each time. You may first think inside <thinking></thinking>; that text is not kept. When \
+the task is done, give your answer with no code block."""
+RECHECK = "Re-check your work against the task once, with code if needed. Then answer in full."
+FENCE = re.compile(r"^[ \t]*(`{3,})[ \t]*(\w*)[^\n`]*\n(.*?)^[ \t]*\1`*[ \t\r]*$", re.M | re.S)
+THINKING = re.compile(r"<thinking>.*?(</thinking>|\Z)", re.S)
+LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
+
+
+def blocks_in(reply: str) -> list[tuple[str, str]]:
+    return [
+        (LANGUAGES[language.lower()], textwrap.dedent(code))
+        for _, language, code in FENCE.findall(reply)
+        if language.lower() in LANGUAGES
+    ]
+
+
+def run_block(language: str, code: str, python: Interpreter, shell: Shell) -> str:
+    """The block paired with its result, so that the model cannot mix up which is whose."""
+    output, _ = python.run(code) if language == "python" else shell.run(code, python.timeout)
+    return f"```{language}\n{code}```\nResult:\n{output or '(nothing printed)'}"
+
+
+def code_act(
+    task: str,
+    client: Client,
+    python: Interpreter,
+    check: Callable[[str], str] = lambda answer: "",
+    max_turns: int = MAX_TURNS,
+) -> Result:
+    """To the loop every reply is an answer; one with code is sent back with its results."""
+    rechecks = [RECHECK]
+
+    def review(reply: str) -> str:
+        reply = agent.messages[-1]["content"] = THINKING.sub("", reply).strip()
+        if blocks := blocks_in(reply):
+            return "\n\n".join(run_block(*block, python, shell) for block in blocks)
+        if not reply:
+            return "Now write code, or give your answer."
+        return check(reply) or (rechecks.pop() if rechecks else "")
+
+    agent = Agent(client, system=SYSTEM, review=review, max_turns=max_turns)
+    with closing(Shell(python.workspace)) as shell:
+        result = agent.run(task)
+    result.answer = THINKING.sub("", result.answer).strip()
+    return result
+
+
+def parse_and_confirm(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Client]:
+    """The flags, the endpoint and the user's consent, for any lesson that runs a model's code."""
+    parser.add_argument("--workspace", type=Path, default=Path(), help="where the code runs")
+    parser.add_argument("--timeout", type=positive, default=60, help="seconds for one block")
+    parser.add_argument("--yes", action="store_true", help="do not ask before running code")
+    flags = parser.parse_args()
+    if not flags.workspace.is_dir():
+        raise AgentError(f"No such workspace: {flags.workspace}")
+    client = connect()
+    if not (flags.yes or confirm(flags.workspace)):
+        raise AgentError("Nothing was run.")
+    return flags, client
+
+
+def main() -> int:
+    flags, client = parse_and_confirm(parser_for(__doc__, "something that code can do"))
+    with closing(Interpreter(flags.workspace, flags.timeout)) as python:
+        say(answer_of(code_act(flags.task, client, python)))
+    return 0
+
+
+if __name__ == "__main__":
+    launch(main)

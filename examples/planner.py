@@ -1,0 +1,106 @@
+"""Lesson 3: a long task without a long context. Plan typed steps, and run each one afresh."""
+
+import tempfile
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from code_act import code_act, parse_and_confirm
+from common import launch, parser_for, say, show
+from interpreter import Interpreter
+from plan import NoPlan, Step, ask_for_steps, to_json
+
+from agent import AgentError, Client
+
+STEP_TURNS = 10  # a step that needs more is too large
+MAX_RUNS = 25  # steps tried in all, since rewriting and splitting could go on for ever
+SUMMARY_LENGTH = 500
+TOO_LARGE = "TOO LARGE"
+STEP_PROMPT = """{progress}
+
+Do only this step: {step.goal}
+These Python variables are set already; use them, and never retype their values: {step.inputs}
+Set these Python variables: {step.outputs}
+End with a summary of two sentences. If it is too much for one step, say {too_large} and why."""
+REPLAN_PROMPT = """{progress}
+
+Variables that exist: {known}
+Remaining plan: {plan}
+{request}"""
+REWRITE = "Send the remaining plan: as it is, or rewritten for what we now know. Empty if done."
+SPLIT = "Its first step proved too large ({reason}). Send the plan with that step split up."
+
+
+class StepTooLarge(Exception):
+    """The model said so, or ran out of turns."""
+
+
+@dataclass
+class Planner:
+    task: str
+    client: Client
+    workspace: Path
+    timeout: int
+    store: str  # the folder that holds the variables between steps
+    known: dict[str, str] = field(default_factory=dict)
+    summaries: list[str] = field(default_factory=list)
+
+    def run(self) -> str:
+        steps = ask_for_steps(self.client, self.progress(), {}, fewest=1)
+        for _ in range(MAX_RUNS):
+            show("notice", f"Step {len(self.summaries) + 1}: {steps[0].goal}")
+            try:
+                answer = self.run_step(steps[0])
+            except StepTooLarge as reason:
+                steps = self.replan(steps, SPLIT.format(reason=reason), fewest=2)
+                continue
+            done, *steps = steps
+            self.known |= done.outputs
+            self.summaries.append(f"- {done.goal}: {answer[:SUMMARY_LENGTH]}")
+            with suppress(NoPlan):  # the plan we have is still valid
+                steps = self.replan(steps, REWRITE, fewest=0)
+            if not steps:
+                return answer
+        raise AgentError(f"The plan was not finished after {MAX_RUNS} steps.")
+
+    def progress(self) -> str:
+        return "\n".join([f"Task: {self.task}", "Done so far:", *(self.summaries or ["nothing"])])
+
+    def replan(self, steps: list[Step], request: str, fewest: int) -> list[Step]:
+        prompt = REPLAN_PROMPT.format(
+            progress=self.progress(), known=self.known, plan=to_json(steps), request=request
+        )
+        return ask_for_steps(self.client, prompt, self.known, fewest)
+
+    def run_step(self, step: Step) -> str:
+        """A new conversation and a new Python, which holds nothing but the step's inputs."""
+
+        def check_outputs(answer: str) -> str:
+            if answer.startswith(TOO_LARGE):
+                raise StepTooLarge(answer[:SUMMARY_LENGTH])
+            problems, _ = python.run(call_in_worker("save", step.outputs, self.store))
+            return problems and f"The step is not finished:\n{problems}"
+
+        prompt = STEP_PROMPT.format(progress=self.progress(), step=step, too_large=TOO_LARGE)
+        setup = call_in_worker("load", list(step.inputs), self.store)
+        with closing(Interpreter(self.workspace, self.timeout, setup)) as python:
+            result = code_act(prompt, self.client, python, check_outputs, STEP_TURNS)
+        if not result.ok:
+            raise StepTooLarge(result.answer)
+        return result.answer
+
+
+def call_in_worker(function: str, names: object, store: str) -> str:
+    """A call into typed_variables.py that binds no name. `repr` keeps the arguments data."""
+    return f"__import__('typed_variables').{function}(globals(), {names!r}, {store!r})"
+
+
+def main() -> int:
+    flags, client = parse_and_confirm(parser_for(__doc__, "a task of several steps"))
+    with tempfile.TemporaryDirectory() as store:
+        say(Planner(flags.task, client, flags.workspace, flags.timeout, store).run())
+    return 0
+
+
+if __name__ == "__main__":
+    launch(main)

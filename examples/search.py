@@ -1,0 +1,49 @@
+"""A web search tool: Tavily when TAVILY_API_KEY is set, else Wikipedia, which needs no key."""
+
+import html
+import os
+import re
+
+import httpx
+
+RESULTS = 5
+HEADERS = {"User-Agent": "one-file-agent-workshop/0.1"}  # Wikipedia turns away generic clients
+
+
+def web_search(query: str) -> str:
+    """Search the web. Returns titles, addresses and excerpts."""
+    key = os.getenv("TAVILY_API_KEY", "").strip()
+    try:
+        hits = tavily(query, key) if key else wikipedia(query)
+    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+        # The model must be able to tell "the service is down" from "there is nothing to find".
+        raise ConnectionError(f"the search service failed: {error}") from None
+    return "\n\n".join("\n".join(hit) for hit in hits) or "No results. Try other words."
+
+
+def wikipedia(query: str) -> list[tuple[str, str, str]]:
+    url = httpx.URL(os.getenv("WIKIPEDIA_API_URL") or "https://en.wikipedia.org/w/api.php")
+    params = {"action": "query", "list": "search", "format": "json", "srlimit": str(RESULTS)}
+    response = httpx.get(url, params=params | {"srsearch": query}, headers=HEADERS, timeout=20)
+    body = response.raise_for_status().json()
+    if "error" in body:  # MediaWiki reports errors with status 200
+        raise ValueError(body["error"]["info"])
+    return [
+        (hit["title"], str(url.join(f"/?curid={hit['pageid']}")), plain_text(hit["snippet"]))
+        for hit in body["query"]["search"]
+    ]
+
+
+def plain_text(markup: str) -> str:
+    return html.unescape(re.sub(r"<[^>]+>", "", markup))
+
+
+def tavily(query: str, key: str) -> list[tuple[str, str, str]]:
+    response = httpx.post(
+        os.getenv("TAVILY_API_URL") or "https://api.tavily.com/search",
+        json={"query": query, "max_results": RESULTS},
+        headers=HEADERS | {"Authorization": f"Bearer {key}"},
+        timeout=20,
+    )
+    results = response.raise_for_status().json()["results"]
+    return [(hit["title"], hit["url"], hit["content"]) for hit in results]

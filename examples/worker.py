@@ -1,0 +1,41 @@
+"""The far end of `interpreter.py`: runs blocks of Python in one namespace, for ever.
+
+It reads a block from the named pipe `code` and prints into the named pipe `output`.
+"""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def execute(code: str, namespace: dict[str, Any]) -> int:
+    try:
+        exec(compile(code, "<block>", "exec"), namespace)
+    except BaseException as error:  # even sys.exit() ends only the block
+        frames = error.__traceback__ and error.__traceback__.tb_next  # without this function
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def print_into(path: str | Path) -> None:
+    """Redirect the descriptors, not sys.stdout, so that subprocesses are heard too."""
+    with open(path, "wb") as target:
+        os.dup2(target.fileno(), 1)
+        os.dup2(target.fileno(), 2)
+
+
+def main(folder: Path) -> None:
+    sys.path.insert(0, os.getcwd())  # blocks may import the workspace's modules
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    while True:
+        code = (folder / "code").read_text()
+        print_into(folder / "output")
+        (folder / "status").write_text(str(execute(code, namespace)))
+        print_into(os.devnull)  # closing the pipe tells the reader that the block has ended
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
