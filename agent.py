@@ -28,6 +28,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import typing
 import zlib
@@ -41,17 +42,8 @@ from typing import Any, Literal
 
 import httpx
 
-__all__ = [
-    "Agent",
-    "AgentError",
-    "Client",
-    "Printer",
-    "Result",
-    "Shell",
-    "Tool",
-    "confirm",
-    "solve",
-]
+__all__ = ["Agent", "AgentError", "Client", "Result", "Shell", "Tool", "solve"]
+__all__ += ["Printer", "confirm"]  # for programs that run on a terminal
 
 TIME_LIMIT = 600  # seconds: the contest's limit, like the next two
 MEMORY_LIMIT = 2048  # MiB
@@ -123,9 +115,9 @@ class Agent:
                 if not feedback:
                     return Result("success", reply.text, ok=True)
 
-            turn = hash(repr(outcomes or reply.cut or feedback))
-            idle = idle + 1 if turn in seen else 0
-            seen.add(turn)
+            news = hash(repr(outcomes or reply.cut or feedback))  # all cut thoughts count as one
+            idle = idle + 1 if news in seen else 0
+            seen.add(news)
             if idle == IDLE_LIMIT:
                 return Result("failed", f"{idle} turns in a row brought nothing new.")
             if idle >= IDLE_WARNING:
@@ -156,7 +148,7 @@ class Agent:
     def _act(self, call: Call) -> str:
         """Run one call and record what came of it. Whatever a tool raises is text for the model."""
         self.client.on_event("call", {"name": call.name, "arguments": call.arguments})
-        tools = {tool.name: tool for tool in self.tools}
+        tools = {tool.schema["name"]: tool for tool in self.tools}
         try:
             if call.name not in tools:
                 raise ValueError(f"there is no tool {call.name!r}; use {' or '.join(tools)}")
@@ -190,52 +182,45 @@ def is_looping(text: str) -> bool:
 
 @dataclass
 class Tool:
-    """A function that the model may call, and the JSON schema of its arguments."""
+    """A function that the model may call, and the schema that the model sees."""
 
-    name: str
-    description: str
-    parameters: Json
     function: Callable[..., object]
+    schema: Json
 
     @classmethod
     def of(cls, function: Callable[..., object]) -> Tool:
         """Describe a function to the model by its name, docstring and type hints."""
-        hints = typing.get_type_hints(function)
-        parameters = inspect.signature(function).parameters
-        schema = {
+        hints, given = typing.get_type_hints(function), inspect.signature(function).parameters
+        parameters = {
             "type": "object",
-            "properties": {name: schema_of(hints.get(name, Any)) for name in parameters},
-            "required": [name for name, p in parameters.items() if p.default is p.empty],
+            "properties": {name: schema_of(hints.get(name, Any)) for name in given},
+            "required": [name for name, p in given.items() if p.default is p.empty],
         }
-        return cls(function.__name__, " ".join((function.__doc__ or "").split()), schema, function)
+        name, description = function.__name__, " ".join((function.__doc__ or "").split())
+        return cls(function, {"name": name, "description": description, "parameters": parameters})
 
     def call(self, arguments: Json) -> str:
         """Mend the slips that have only one reading, refuse the others, and run the function."""
-        expected = self.parameters["properties"]
+        expected = self.schema["parameters"]["properties"]
         try:
             for wrapper in {"arguments", "input"} - set(expected):
                 if list(arguments) == [wrapper]:
                     arguments = mend(arguments[wrapper], {"type": "object"})
             mended = {
-                name: mend(value, expected[name])
+                name: mend(value, expected.get(name, {}))
                 for name, value in arguments.items()
                 if value is not None and (name in expected or name != "description")
             }
             inspect.signature(self.function).bind(**mended)
-        except (KeyError, TypeError, ValueError) as error:
-            schema = json.dumps(self.parameters)
-            raise ValueError(f"bad arguments ({error}); {self.name} takes {schema}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"bad arguments ({error}); expected {json.dumps(expected)}") from None
         return clip(str(self.function(**mended)))
 
 
-JSON_TYPES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-}
+# ==== Tools: their arguments, a shell and an editor; text in, text out ============================
+
+JSON_TYPES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
+JSON_TYPES |= {list: "array", dict: "object"}
 
 
 def schema_of(hint: Any) -> Json:
@@ -267,9 +252,8 @@ def mend(value: Any, schema: Json) -> Any:
             value = float(value)
         elif wanted == "integer" and value % 1 == 0:
             value = int(value)
-    if wanted not in (None, JSON_TYPES.get(type(value))) or value not in schema.get(
-        "enum", [value]
-    ):
+    has_wanted_type = wanted in (None, JSON_TYPES.get(type(value)))
+    if not has_wanted_type or value not in schema.get("enum", [value]):
         raise ValueError(f"{value!r:.80} does not fit {json.dumps(schema)}")
     return [mend(item, schema.get("items", {})) for item in value] if wanted == "array" else value
 
@@ -282,37 +266,37 @@ def clip(text: str, limit: int = MAX_OUTPUT) -> str:
     return f"{head}\n[... {len(text) - limit:,} characters left out ...]\n{tail}"
 
 
-# ==== Tools: a shell and an editor, text in and text out ==========================================
-
 # Runs before every command. The git function guards against habit; `command git` gets past it.
 PRELUDE = r"""
 ulimit -d "$AGENT_MEMORY_KIB" 2>/dev/null
 { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
-git() {
-  local options=() own here word refused
+git_reads_the_past() {
+  local reading='diff|status|log|show|blame|grep|ls-files|ls-tree|cat-file|rev-parse|rev-list'
+  reading+='|describe|shortlog|merge-base|check-ignore|archive|help|version|init (.* )?/[^ ]+'
+  reading+='|branch --show-current|config (--get|--list|-l)|stash list'
+  local all_refs='(log|show|shortlog|rev-list).* (--(all|branches|tags|remotes|glob|reflog)|-g)'
+  [[ "$* " =~ ^($reading)\  && ! "$* " =~ ^$all_refs[\ =] ]] || return 1
+  for word in "${@:2}"; do  # no word may name a commit that HEAD does not descend from
+    [[ $word == -* || ! $(command git rev-list -1 "${word%%:*}" ^HEAD 2>/dev/null) ]] || return 1
+  done
+}
+git() (
+  set +eu; options=() guarded=
   while [[ $1 == -* ]]; do
     case $1 in -C | -c | --git-dir | --work-tree) options+=("$1"); shift ;; esac
     options+=("$1"); shift
   done
   own=$(command git -C "$AGENT_WORKSPACE" rev-parse --absolute-git-dir 2>/dev/null)
   here=$(command git "${options[@]}" rev-parse --absolute-git-dir 2>/dev/null)
-  if [[ $# != 0 && $own && ($here == "$own"* || $here == "$AGENT_WORKSPACE"/*) ]]; then
-    local reads='diff|status|log|show|blame|grep|ls-files|ls-tree|cat-file|rev-parse|rev-list'
-    reads+='|describe|shortlog|merge-base|check-ignore|archive|apply|help|version'
-    reads+='|branch --show-current|config (--get|--list|-l)|stash list'
-    local wide='(log|show|shortlog|rev-list).* (--(all|branches|tags|remotes|glob|reflog)|-g)'
-    wide+='|apply.* (--index|--cached|--3way|-3|-N|--intent-to-add)'
-    [[ "$* " =~ ^($reads)\  && ! "$* " =~ ^($wide)[\ =] ]] || refused=1
-    for word in "${@:2}"; do  # a name for a commit that HEAD does not descend from
-      [[ $word == -* ]] || refused+=$(command git rev-list -1 "${word%%:*}" ^HEAD -- 2>/dev/null)
-    done
+  [[ $1 && $own && ($here == "$own"* || $here == "$AGENT_WORKSPACE"/*) ]] && guarded=1
+  if [[ $guarded ]] && ! git_reads_the_past "$@"; then
+    echo "git $1 refused: git is read-only here and sees only HEAD's past. Make and undo edits" \
+      'with the editor. For the old code: git show HEAD:./PATH, or unpack git archive HEAD' \
+      'in $TMPDIR.' >&2
+    exit 1
   fi
-  [[ $refused ]] || { command git "${options[@]}" "$@"; return; }
-  echo "git $1 refused: git is read-only here and sees only HEAD's past. Leave edits unstaged." \
-    'To restore a file: git show HEAD:PATH > PATH. To try the old code: git archive HEAD |' \
-    'tar -xC $TMPDIR' >&2
-  return 1
-}
+  exec git "${options[@]}" "$@"
+)
 agent_command=$2; set --
 """
 
@@ -454,7 +438,7 @@ class Editor:
         if command == "view":
             return numbered(text, view_range or [1, -1])
 
-        if command == "str_replace":
+        if command == "str_replace" and not file_text:
             start, end = only_match(text, old_str)
         elif command == "insert" and insert_line is not None and new_str:
             start, new_str = insertion(text, insert_line, new_str)
@@ -462,13 +446,13 @@ class Editor:
         elif command == "create" and file_text is not None:
             start, end, new_str = 0, len(text), file_text
         else:
-            raise ValueError("create needs file_text; insert needs insert_line and new_str")
+            raise ValueError("only create takes file_text; insert needs insert_line and new_str")
         if ending := re.search(r"\r?\n", text[start:]) or re.search(r"\r?\n", text):
             new_str = re.sub(r"\r?\n", ending[0], new_str)
         edited = text[:start] + new_str + text[end:]
         self.write(file, edited.encode(encoding))
         if command == "create":
-            return f"Wrote {path}."
+            return f"Created {path}." if is_new else f"Overwrote the existing {path}."
         first = text.count("\n", 0, start) + 1
         last = first + new_str.count("\n")
         return f"Edited {path}:\n{numbered(edited, [max(first - 3, 1), last + 3])}"
@@ -547,11 +531,14 @@ DEFAULT_OPTIONS: Json = {
     "reasoning_effort": "high",
     "stream_options": {"include_usage": True},
 }
-OVERFLOW = r"(prompt|input) (is )?too long|context[ _](length|size|window)"
+OVERFLOW = (
+    r"(prompt|input|message|request|body|payload|entity)s? (is )?too (long|large)"
+    r"|context[ _](length|size|window|limit)"
+)
 FIXES = {  # what a refusal of the very first request says, and what the user can do about it
     r"^HTTP 40[13]": "Check OPENAI_API_KEY.",
     r"support tools": "Set OPENAI_MODEL to a model that can call tools.",
-    r"model": "Check OPENAI_MODEL; with Ollama, run `ollama pull {model}`.",
+    r"^HTTP 4.*model": "Check OPENAI_MODEL; with Ollama, run `ollama pull {model}`.",
     r"": "Check OPENAI_BASE_URL ({url}), which usually ends in /v1.",
 }
 
@@ -602,8 +589,8 @@ class Client:
         self._key = api_key.strip()
         self.http = connect(base_url.strip(), self._key)
         self._patience, self._stall = patience, patience / 8
-        self._reached = self._proven = False  # any response yet; a good reply yet
-        self._refused: dict[str, str] = {}  # an option, and the name to use instead, if any
+        self._proven = False  # whether a good reply has come yet
+        self._renamed: dict[str, str] = {}  # refused options: their new name, or "" to drop them
         self._reasoning_field = ""
 
     @classmethod
@@ -616,39 +603,36 @@ class Client:
         base_url, model = settings.values()
         return cls(base_url, model, os.getenv("OPENAI_API_KEY", ""), **options)
 
-    def complete(
-        self, messages: Sequence[Json], tools: Sequence[Tool] = (), **options: Any
-    ) -> Reply:
+    def complete(self, messages: list[Json], tools: Sequence[Tool] = (), **options: Any) -> Reply:
         """Ask until a whole reply arrives. `options` go into the request as they are."""
         request: Json = {"model": self.model, "messages": messages, "stream": True}
         if tools:
-            request["tools"] = [tool_schema(tool) for tool in tools]
-        started, backoff = time.monotonic(), 0.25
+            request["tools"] = [{"type": "function", "function": tool.schema} for tool in tools]
+        started, failures = time.monotonic(), 0
         while True:
-            named = {self._refused.get(k, k): v for k, v in (DEFAULT_OPTIONS | options).items()}
-            accepted = {name: value for name, value in named.items() if name}
+            usable = {self._renamed.get(k, k): v for k, v in (DEFAULT_OPTIONS | options).items()}
+            usable.pop("", None)
             try:
-                return self._accept(self._stream(request | accepted), accepted.get("max_tokens"))
+                draft = self._stream(request | usable)
+                break
             except Failure as failure:
-                is_overflow = failure.status != 429 and re.search(OVERFLOW, failure.text, re.I)
-                if is_overflow or failure.status == 413:
-                    raise TooLarge(f"The request is too large ({self._words(failure)}).") from None
-                if not self._drop_option(failure, accepted):
-                    self._wait_or_give_up(failure, time.monotonic() - started, backoff)
-                    backoff = min(backoff * 2, 5)
+                failures += 1
+                if not self._adapt(failure, usable, is_repeat=failures > 1):
+                    self._wait_or_give_up(failure, failures, time.monotonic() - started)
 
-    def hide_key(self, text: str) -> str:
-        is_secret = len(self._key) >= 8 and not self._key.isalpha()  # "ollama" is just a word
-        return text.replace(self._key, "[API key]") if is_secret else text
+        reply = draft.to_reply(usable.get("max_tokens"))
+        self._proven, self._reasoning_field = True, draft.reasoning_field
+        self.usage.update(draft.usage, turns=1, cut_replies=int(reply.cut))
+        if not (reply.text or reply.reasoning or reply.calls or reply.cut):
+            time.sleep(self._patience / 200)  # more likely the gateway's fault than the model's
+        return reply
 
     def _stream(self, request: Json) -> Draft:
-        draft = Draft(self.on_event, self._reasoning_field)
-        timeout = httpx.Timeout(self._stall, connect=5)
+        draft, body = Draft(self.on_event, self._reasoning_field), encode(request)
+        problem = "The stream ended before the reply did"
+        self.http.timeout = httpx.Timeout(self._stall, connect=5)
         try:
-            with self.http.stream(
-                "POST", "chat/completions", content=encode(request), timeout=timeout
-            ) as response:
-                self._reached = True
+            with self.http.stream("POST", "chat/completions", content=body) as response:
                 if not response.is_success:
                     response.read()
                     raise Failure(response.text, response.status_code, retry_after(response))
@@ -658,51 +642,42 @@ class Client:
             self._stall *= 2  # the gateway may just be slow
         except (httpx.HTTPError, ValueError, TypeError, LookupError, AttributeError) as error:
             problem = f"{type(error).__name__}: {error}"  # the last four: JSON of another shape
-        else:
-            problem = "The stream ended before the reply did"
         if not draft.finish:
             raise Failure(problem)
         return draft
 
-    def _accept(self, draft: Draft, max_tokens: int | None) -> Reply:
-        reply, usage = draft.to_reply(max_tokens), draft.usage
-        self._proven, self._reasoning_field = True, draft.reasoning_field
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        self.usage.update(
-            turns=1,
-            cut_replies=int(reply.cut),
-            tokens_in=usage.get("prompt_tokens") or 0,
-            tokens_cached=cached or usage.get("prompt_cache_hit_tokens") or 0,
-            tokens_out=usage.get("completion_tokens") or 0,
-        )
-        return reply
-
-    def _drop_option(self, failure: Failure, options: Json) -> bool:
-        """If the failure blames an option, do without that one from now on."""
-        if failure.status not in (400, 422):
+    def _adapt(self, failure: Failure, options: Json, is_repeat: bool) -> bool:
+        """Learn from a failure that blames the request. A doubtful one must come twice."""
+        words, status = self._words(failure), failure.status
+        is_overflow = status != 429 and re.search(OVERFLOW, failure.text, re.I)
+        if status == 413 or (is_overflow and (status < 500 or is_repeat)):
+            raise TooLarge(f"The request is too large ({words}).")
+        words = words.replace("support thinking", "support reasoning_effort")
+        blamed = next((name for name in options if name in words), "")
+        is_credible = status in (400, 422) and (is_repeat or not self._proven)
+        if not (blamed and is_credible) or blamed in self._renamed:
             return False
-        words = self._words(failure).replace("support thinking", "support reasoning_effort")
-        for name in options:
-            if name in words and name not in self._refused:
-                has_new_name = name == "max_tokens" and "max_completion_tokens" in words
-                self._refused[name] = "max_completion_tokens" if has_new_name else ""
-                self.on_event("notice", f"The server refuses {name}; going on without it.")
-                return True
-        return False
+        has_new_name = blamed == "max_tokens" and "max_completion_tokens" in words
+        self._renamed[blamed] = "max_completion_tokens" if has_new_name else ""
+        self.on_event("notice", f"The server refuses {blamed}; going on without it.")
+        return True
 
-    def _wait_or_give_up(self, failure: Failure, waited: float, backoff: float) -> None:
+    def _wait_or_give_up(self, failure: Failure, failures: int, waited: float) -> None:
         """The one retry rule: before the first good reply a refusal is a set-up mistake."""
-        words, patience = self._words(failure), self._patience
-        if not self._proven and 300 <= failure.status < 500 and failure.status not in (408, 429):
+        words, status, patience = self._words(failure), failure.status, self._patience
+        is_refusal = 300 <= status < 500 and status not in (408, 429)
+        is_web_page = status == 200 and failures > 1
+        if not self._proven and (is_refusal or is_web_page):
             fix = next(fix for sign, fix in FIXES.items() if re.search(sign, words, re.I))
             raise AgentError(f"{words}. {fix.format(model=self.model, url=self.http.base_url)}")
-        if not self._reached and words.startswith(("Connect", "Proxy")):
+        if not self._proven and words.startswith(("Connect", "Proxy")):
             words = f"Cannot reach {self.http.base_url} ({words}). For Ollama, run `ollama serve`"
             patience /= 10
         if waited >= patience:
             raise AgentError(f"{words}. Gave up after {waited:.0f} s.")
+        backoff = 2 ** min(failures, 5) / 8
         wait = min(max(backoff, failure.retry_after), max(patience / 20, 5), patience - waited)
-        self.on_event("notice", f"{words}. Retrying in {wait:.2g} s.")
+        self.on_event("notice", f"{words}. Retrying in {wait:.3g} s.")
         time.sleep(wait)
 
     def _words(self, failure: Failure) -> str:
@@ -713,6 +688,10 @@ class Client:
             words = error["message"]
         words = " ".join(self.hide_key(str(words)).split())[:500].rstrip(".")
         return f"HTTP {failure.status}: {words}" if failure.status else words
+
+    def hide_key(self, text: str) -> str:
+        is_secret = len(self._key) >= 8 and not self._key.isalpha()  # "ollama" is just a word
+        return text.replace(self._key, "[API key]") if is_secret else text
 
 
 def connect(base_url: str, key: str) -> httpx.Client:
@@ -737,12 +716,8 @@ def connect(base_url: str, key: str) -> httpx.Client:
 
 def encode(value: object) -> bytes:
     """Compact JSON. A lone surrogate, which servers refuse, becomes a question mark."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def tool_schema(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    text = json.dumps(value, ensure_ascii=False, check_circular=False, separators=(",", ":"))
+    return text.encode(errors="replace")
 
 
 def retry_after(response: httpx.Response) -> float:
@@ -769,9 +744,18 @@ def events_in(chunks: Iterable[bytes]) -> Iterator[Json]:
                 unstreamed += line
         yield {}  # even a keep-alive lets the reader look at its watch
     if unstreamed:
-        if not unstreamed.lstrip().startswith(b"{"):
-            raise Failure(f"Not a chat reply; check OPENAI_BASE_URL: {unstreamed[:200]!r}")
+        if unstreamed.lstrip().startswith(b"<"):
+            raise Failure("a web page, not a reply", status=200)
         yield json.loads(unstreamed)
+
+
+def token_counts(usage: Json) -> dict[str, int]:
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return {
+        "tokens_in": int(usage.get("prompt_tokens") or 0),
+        "tokens_cached": int(cached or usage.get("prompt_cache_hit_tokens") or 0),
+        "tokens_out": int(usage.get("completion_tokens") or 0),
+    }
 
 
 @dataclass
@@ -791,7 +775,8 @@ class Draft:
         for event in events_in(chunks):
             if event.get("error"):
                 raise Failure(json.dumps(event))
-            self.usage = event.get("usage") or self.usage
+            if event.get("usage"):
+                self.usage = token_counts(event["usage"])
             if event.get("choices") and self.add(event["choices"][0]):
                 last_progress = time.monotonic()
             elif time.monotonic() - last_progress > stall:
@@ -835,31 +820,33 @@ class Draft:
 
     def to_reply(self, max_tokens: int | None) -> Reply:
         """The one gate into the history: whatever passes is valid to send back."""
-        text, written = split_written_calls(self.text)
-        thought, _, text = text.rpartition("</think>")
+        thought, _, text = self.text.rpartition("</think>")
         text, _, unclosed = text.partition("<think>")
+        prose = re.split(f"</?{DSML}", text)[0]
         reasoning = re.sub("</?think>", "", self.reasoning + thought + unclosed)
 
-        cut, drafts = self.finish == "length", self.calls or written
-        calls: list[Call] = []
-        for draft in drafts:
+        cut, calls = self.finish == "length", list[Call]()
+        for draft in self.calls or written_calls(text):
             arguments = parse_arguments(draft["arguments"] or ("" if cut else "{}"))
-            if arguments is not None:
-                is_usable = draft["id"] and all(draft["id"] != call.id for call in calls)
-                call_id = draft["id"] if is_usable else f"call_{os.urandom(6).hex()}"
-                calls.append(Call(call_id, draft["name"] or "unnamed", arguments))
-        # When the cap falls in a second call, Ollama drops it and only the token count tells.
-        at_cap = bool(calls and max_tokens and self.usage.get("completion_tokens") == max_tokens)
-        cut = cut or at_cap or len(calls) < len(drafts)
+            if arguments is None:
+                cut = True
+                continue
+            is_usable = draft.get("id") and all(draft["id"] != call.id for call in calls)
+            call_id = draft["id"] if is_usable else f"call_{os.urandom(6).hex()}"
+            calls.append(Call(call_id, draft["name"] or "unnamed", arguments))
+        if not self.calls and prose != text:  # written calls: the last one must have been closed
+            cut |= not calls or text.count("invoke name=") > len(calls)
+        if calls and max_tokens and self.usage.get("tokens_out") == max_tokens:
+            cut = True  # Ollama drops a second call that hits the cap; only the count tells
 
-        message: Json = {"role": "assistant", "content": text}
+        message: Json = {"role": "assistant", "content": prose}
         if self.reasoning_field:
             message[self.reasoning_field] = "" if is_looping(reasoning) else reasoning
         for call in calls:
             function = {"name": call.name, "arguments": encode(call.arguments).decode()}
             entry = {"id": call.id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(entry)
-        return Reply(text.strip(), reasoning, calls, cut, message)
+        return Reply(prose.strip(), reasoning, calls, cut, message)
 
 
 def parse_arguments(text: str) -> Json | None:
@@ -876,22 +863,16 @@ def parse_arguments(text: str) -> Json | None:
 DSML = "｜+DSML｜+ ?"  # DeepSeek's own call syntax, which a gateway sometimes passes on as text
 
 
-def split_written_calls(text: str) -> tuple[str, list[Json]]:
-    """The prose before any DSML, and the calls after it. An unfinished one has broken JSON."""
-    prose, *markup = re.split(f"(?=</?{DSML})", text, maxsplit=1)
+def written_calls(text: str) -> Iterator[Json]:
     parameter = f'<{DSML}parameter name="(.*?)"(?: string="(.*?)")?>(.*?)</{DSML}parameter>'
-    calls = []
-    for invoke in re.split(f"<{DSML}invoke", "".join(markup))[1:]:
-        whole = re.match(f' name="(.*?)">(.*)</{DSML}invoke>', invoke, re.S)
+    for tool, body in re.findall(f'<{DSML}invoke name="(.*?)">(.*?)</{DSML}invoke>', text, re.S):
         arguments = {}
-        for name, is_string, value in re.findall(parameter, invoke, re.S):
+        for name, is_string, value in re.findall(parameter, body, re.S):
             arguments[name] = value
             if is_string == "false":
                 with suppress(ValueError):
                     arguments[name] = json.loads(value)
-        name, encoded = (whole[1], json.dumps(arguments)) if whole else ("", "{")
-        calls.append({"id": "", "name": name, "arguments": encoded})
-    return prose, calls or [{"arguments": "{"}] * len(markup)
+        yield {"name": tool, "arguments": json.dumps(arguments)}
 
 
 # ==== History: shrink a list of messages and keep it valid ========================================
@@ -922,17 +903,16 @@ def shrink(messages: Sequence[Json], limit: int, question: Json) -> list[Json]:
     replies = [index for index, turn in enumerate(spare) if turn[0]["role"] == "assistant"]
     old, newest = spare[: max(replies, default=0)], spare[max(replies, default=0) :]
 
-    goal = (size_of(kept) + limit) // 2
-    steps: list[tuple[list[Json], int | None, int]] = []
-    steps += [(turn, 0, goal) for turn in old if turn[0]["role"] == "assistant"]
-    steps += [(turn, None, goal) for turn in old]
-    steps += [(turn, room, limit) for room in (8000, 4000, 1000, 0, None) for turn in newest]
+    # The passes, in order: which turns, the size to get under, and the room that `thin` leaves.
+    passes = [(old, (size_of(kept) + limit) // 2, room) for room in (0, None)]
+    passes += [(newest, limit, room) for room in (8000, 4000, 1000, 0, None)]
     size = size_of([GAP, *itertools.chain(*turns)])
-    for turn, room, target in steps:
-        if size > target:
-            smaller = [] if room is None else [thin(message, room) for message in turn]
-            size -= size_of(turn) - size_of(smaller)
-            turn[:] = smaller
+    for group, target, room in passes:
+        for turn in group:
+            if size > target:
+                smaller = [] if room is None else [thin(message, room) for message in turn]
+                size -= size_of(turn) - size_of(smaller)
+                turn[:] = smaller
 
     result = list(itertools.chain(*turns))
     result.insert([message["role"] for message in result].index("user") + 1, GAP)
@@ -954,9 +934,10 @@ TASK_PROMPT = """\
 {issue}
 </issue>
 
-Resolve this issue in {workspace}. Find the root cause and make a general fix in the source. \
-Confirm it with one quick reproduction and the nearby existing tests, then stop with a short \
-summary. An existing test may encode the bug: the issue wins. Do not look for upstream fixes.
+Resolve this issue in the workspace, {workspace}. Find the root cause and make a general fix in \
+the source. Confirm it with one quick reproduction and the nearby existing tests, then stop with \
+a short summary. An existing test may encode the bug: the issue wins. Break no other test; some may \
+fail already. Do not look for upstream fixes.
 
 - Scratch files go in {scratch} ($TMPDIR).
 - git is read-only: no stash, checkout or commit.
@@ -964,19 +945,24 @@ summary. An existing test may encode the bug: the issue wins. Do not look for up
 make several calls a reply when you can.
 {facts}"""
 REVIEW_PROMPT = """\
-Review your patch once against the issue. Does each example in it now work? Does the fault survive \
-on another path or in sibling code? Any leftovers? Fix what you find. Do not repeat checks that \
-passed; if all is well, just say so.
+Read your patch once against the issue. Does it handle each example there? Does the fault survive \
+on another path or in sibling code? Any leftovers? Run only what you are unsure of, fix what you \
+find, and end with one line on what the patch does.
 
 Changed: {files}
 {diff}"""
 NO_PATCH_NOTE = "No source file has changed yet. Make the fix with the tools, then finish."
-TEST_COMMANDS = {  # a file that marks a runner, and how to call it; the first match wins
-    "tests/test_sqlite.py": "{python} tests/runtests.py --settings=test_sqlite --parallel 1 LABEL",
-    "tests/runtests.py": "{python} tests/runtests.py",
+NEW_FILES_SUFFICE = "NEW FILES ONLY"
+ONLY_NEW_NOTE = f"""You have only added files. Move scripts to $TMPDIR and fix the existing \
+source. If new files really are the whole fix, answer {NEW_FILES_SUFFICE}."""
+OWN_TEST_RUNNERS = {  # a file that marks a runner, and how to call it; the first match wins
+    "tests/test_sqlite.py": "python tests/runtests.py --settings=test_sqlite --parallel 1 LABEL",
+    "tests/runtests.py": "python tests/runtests.py",
     "bin/test": "bin/test PATH",
-    "sympy/*/runtests.py": "{python} -c \"import sympy; sympy.test('PATH', colors=False)\"",
+    "sympy/*/runtests.py": "python -c \"import sympy; sympy.test('PATH', colors=False)\"",
 }
+PYTEST = "python -m pytest -q --tb=short --disable-warnings --continue-on-collection-errors PATH"
+UNITTEST = "python -m unittest -q MODULE"
 HAS_PYTEST = "import importlib.util as u; assert u.find_spec('pytest')"
 COMPILE_ALL = """import sys
 sys.tracebacklimit = 0
@@ -984,7 +970,10 @@ for name in sys.argv[1:]: compile(open(name, "rb").read(), name, "exec")"""
 
 
 class Stop(BaseException):
-    """Ends `solve` from anywhere, with a status and a reason. No tool's `except` swallows it."""
+    """Ends `solve` from anywhere. No tool's `except Exception` swallows it."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        self.result = Result(status, reason)
 
 
 def solve(
@@ -999,32 +988,25 @@ def solve(
     source_only: bool = False,
     ignore: Iterable[str | Path] = (),
 ) -> Result:
-    """Resolve an issue in a workspace. Call it in the main thread: its clock is a signal.
-
-    `check` is a command that must pass; `ignore` names files, such as a log, that are not work.
-    """
-    if not os.path.isdir(workspace):
-        raise AgentError(f"No such workspace: {workspace}")
+    """Resolve an issue. `ignore` names files, such as a log, that are no part of the patch.
+    Call it in the main thread, since its clock is a signal."""
     client = client or Client.from_env(patience=time_limit)
-    clock = Clock(time_limit)
-    patch = Patch(Path(workspace).resolve(), source_only, {Path(f).resolve() for f in ignore})
-    job = Job(Shell(workspace, memory_limit), patch, clock, check, max_attempts)
-    with closing(clock):
+    clock, shell = Clock(time_limit), Shell(workspace, memory_limit)
+    patch = Patch(shell, source_only, {Path(file).resolve() for file in ignore})
+    job, error = Job(shell, patch, clock, check, max_attempts), None
+    with closing(clock), closing(shell):
         try:
-            try:
-                clock.start()
-                result = job.run(task, client)
-            finally:
-                clock.armed = False  # from here on nothing interrupts the clean-up
-                job.shell.close()
-                if removed := patch.remove_litter():
-                    client.on_event("notice", f"Removed from the patch: {', '.join(removed)}")
+            result = clock.run(lambda: job.run(task, client))
         except Stop as stop:
-            result = Result(*stop.args)
-        except AgentError as error:
-            return Result("failed", str(error), changed=patch.changed())
-        result.changed = patch.changed()
-    result.ok = bool(result.changed if patch.in_git else result.ok) and not job.check_failed
+            result = stop.result
+        except Exception as raised:
+            error, result = raised, Result("failed", str(raised))
+        shell.close()  # first, so that no command writes behind the clean-up
+        if removed := patch.remove_litter():
+            client.on_event("notice", f"Removed from the patch: {', '.join(removed)}")
+        result.changed = [name for name in patch.changes() if not is_cache(name)]
+    has_outcome = bool(result.changed) if patch.in_git else result.ok
+    result.ok = has_outcome and not isinstance(error, AgentError) and not job.check_failed
     return result
 
 
@@ -1035,11 +1017,15 @@ class Clock:
         self.limit, self.started, self.armed = limit, time.monotonic(), True
         self.previous_handlers: dict[int, Any] = {}
 
-    def start(self) -> None:
-        for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            self.previous_handlers[number] = signal.signal(number, self.ring)
-        # It rings again and again, since Python ignores an exception raised inside a finaliser.
-        signal.setitimer(signal.ITIMER_REAL, max(self.seconds_left(), 0.001), 0.1)
+    def run(self, work: Callable[[], Result]) -> Result:
+        try:
+            for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT):
+                self.previous_handlers[number] = signal.signal(number, self.ring)
+            # It rings again and again, since Python ignores an exception inside a finaliser.
+            signal.setitimer(signal.ITIMER_REAL, max(self.seconds_left(), 0.001), 0.1)
+            return work()
+        finally:
+            self.armed = False  # until `close`, signals are ignored and the clean-up is safe
 
     def ring(self, number: int, frame: object) -> None:
         if self.armed and number == signal.SIGALRM:
@@ -1062,60 +1048,70 @@ class Clock:
 class Patch:
     """What this run has changed in a git workspace, leaving out what it found changed."""
 
-    def __init__(self, workspace: Path, source_only: bool, ignored: set[Path]) -> None:
-        self.workspace, self.source_only, self.ignored = workspace, source_only, ignored
-        self.env, self.started = project_environment(workspace), time.time()
+    def __init__(self, shell: Shell, source_only: bool, ignored: set[Path]) -> None:
+        self.workspace, self.env, self.started = shell.workspace, shell.env, time.time()
+        self.source_only, self.ignored = source_only, ignored
         # A folder that the enclosing repository ignores lists nothing, and so counts as outside.
-        has_own_git = (workspace / ".git").exists() and self.git("rev-parse", "--git-dir")
+        has_own_git = (self.workspace / ".git").exists() and self.git("rev-parse", "--git-dir")
         self.in_git = bool(has_own_git or self.git("ls-files", "-co", "--exclude-standard"))
-        self.before = self.snapshot()
+        self.before = self.snapshot("--modified", "--others")
 
     def git(self, *arguments: str) -> str:
+        command = ["git", "--literal-pathspecs", *arguments]
         with suppress(FileNotFoundError):
-            command = ["git", "--literal-pathspecs", *arguments]
             done = subprocess.run(command, cwd=self.workspace, env=self.env, capture_output=True)
             return os.fsdecode(done.stdout)
         return ""
 
-    def snapshot(self) -> dict[str, tuple[bool, object]]:
-        """For each file that differs from git's copy: whether it is new, and a fingerprint."""
-        rows = self.git("ls-files", "-zt", "--modified", "--others", "--exclude-standard")
-        files = {row[2:]: row[0] == "?" for row in rows.split("\0") if row}
-        return {
-            name: (is_new, fingerprint(self.workspace / name))
-            for name, is_new in files.items()
-            if self.workspace / name not in self.ignored
-        }
+    def snapshot(self, *which: str) -> dict[str, object]:
+        names = self.git("ls-files", "-z", "--exclude-standard", *which).split("\0")
+        files = {name: self.workspace / name for name in names if name}
+        return {name: fingerprint(file) for name, file in files.items() if file not in self.ignored}
 
-    def survey(self) -> tuple[list[str], list[str]]:
-        """The files that this run changed, as its real work and its litter."""
-        now = self.snapshot()
-        names = sorted(name for name in now | self.before if now.get(name) != self.before.get(name))
-        added = [name for name in names if name not in self.before and now[name][0]]
-        litter = {name for name in added if self.source_only and self.is_litter(name)}
-        work = [name for name in names if name not in litter and "__pycache__/" not in name]
-        return work, sorted(litter)
+    def changes(self) -> dict[str, Literal["edited", "added", "litter"]]:
+        untracked = self.snapshot("--others")
+        now = self.snapshot("--modified") | untracked
+        changes: dict[str, Literal["edited", "added", "litter"]] = {}
+        for name in sorted(now | self.before):
+            if name in untracked and name not in self.before:
+                changes[name] = "litter" if self.is_litter(name, now[name]) else "added"
+            elif now.get(name) != self.before.get(name):
+                changes[name] = "edited"
+        return changes
 
-    def is_litter(self, name: str) -> bool:
+    def work(self) -> dict[str, str]:
+        changes = self.changes().items()
+        return {name: kind for name, kind in changes if kind != "litter" and not is_cache(name)}
+
+    def has_fix(self) -> bool:
+        """In a source-only run, new files alone are likely scripts that reproduce the bug."""
+        kinds = self.work().values()
+        return "edited" in kinds if self.source_only else bool(kinds)
+
+    def is_litter(self, name: str, content: object) -> bool:
         """A binary file can spoil the whole patch, and a new test can block the graders' own."""
         file = self.workspace / name
-        with suppress(OSError):
-            if file.is_file() and file.lstat().st_ctime >= self.started:  # not merely un-ignored
-                with file.open("rb") as stream:
-                    is_binary = b"\0" in stream.read(8000)  # git's own rule
-                return is_binary or bool(re.search(r"(^|/)(test|tests|testing)/", name))
-        return False
-
-    def changed(self) -> list[str]:
-        work, litter = self.survey()
-        return work + [name for name in litter if "__pycache__/" not in name]
+        if not (self.source_only and file.is_file()):
+            return False
+        if content in self.before.values() or file.lstat().st_ctime < self.started:
+            return False  # the user's own file, only renamed or no longer ignored
+        with suppress(OSError), file.open("rb") as stream:
+            if b"\0" in stream.read(8000):  # git's own rule for binary files
+                return True
+        return bool(re.search(r"(^|/)(test|tests|testing)/", name))
 
     def remove_litter(self) -> list[str]:
-        work, litter = self.survey() if self.source_only else ([], [])
-        for name in litter if work else []:
+        litter = [name for name, kind in self.changes().items() if kind == "litter"]
+        if not (litter and self.work()):
+            return []
+        for name in litter:
             with suppress(OSError):
                 (self.workspace / name).unlink()
-        return litter if work else []
+        return litter
+
+
+def is_cache(name: str) -> bool:
+    return "__pycache__/" in name  # merely running the code makes these
 
 
 def fingerprint(file: Path) -> object:
@@ -1123,7 +1119,7 @@ def fingerprint(file: Path) -> object:
         status = file.lstat()
         is_small = file.is_file() and status.st_size <= MAX_FILE
         return status.st_mode, zlib.crc32(file.read_bytes()) if is_small else status.st_mtime_ns
-    return None
+    return "deleted"
 
 
 @dataclass
@@ -1154,25 +1150,16 @@ class Job:
 
     def facts(self) -> Iterator[str]:
         """What the model would otherwise spend its first turns finding out."""
-        found = (
-            name
-            for name in ("python", "python3")
-            if shutil.which(name, path=self.shell.env["PATH"])
-        )
-        python = next(found, "python")
-        output, failed = self.shell.run(f"{python} -V && {python} -c {shlex.quote(HAS_PYTEST)}")
+        workspace, path = self.shell.workspace, self.shell.env.get("PATH")
+        python = "python" if shutil.which("python", path=path) else "python3"
+        output, lacks_pytest = self.shell.run(f'{python} -V && {python} -c "{HAS_PYTEST}"')
         if version := re.search(r"Python \d\S*", output):
-            self.python, workspace = python, self.shell.workspace
+            self.python = python
             yield f"`{python}` is the project's {version[0]}."
-            runners = [line for file, line in TEST_COMMANDS.items() if any(workspace.glob(file))]
-            if any(workspace.glob("test*")) or any(workspace.glob("*/test*")):
-                runners += [
-                    "{python} -m unittest -q MODULE"
-                    if failed
-                    else "{python} -m pytest -q --tb=short PATH"
-                ]
-            if runners:
-                yield f"Run tests with: {runners[0].format(python=python)}"
+            common = dict.fromkeys(["test*", "*/test*"], UNITTEST if lacks_pytest else PYTEST)
+            runners = OWN_TEST_RUNNERS | common
+            if marker := next((file for file in runners if any(workspace.glob(file))), None):
+                yield f"Run tests with: {runners[marker].replace('python', python)}"
         if self.check:
             yield f"This must pass: {self.check}"
         if self.patch.source_only:
@@ -1187,17 +1174,19 @@ class Job:
 
     def time_note(self) -> str:
         used, advice = self.clock.share_used(), ""
-        if used >= 0.6 and self.patch.in_git and not self.patch.survey()[0]:
-            advice = ". Nothing has changed yet: edit now"
+        if used >= 0.6 and self.patch.in_git and not self.patch.has_fix():
+            advice = ". The source has not changed yet: edit now"
         if used >= 0.9:
             advice += ". Finish now"
         return f"\n[{self.clock.seconds_left():.0f} s left{advice}]"
 
     def review(self, answer: str) -> str:
         """Why the answer goes back to the model, or nothing if it stands."""
-        work, _ = self.patch.survey()
+        work = self.patch.work()
         if self.patch.in_git and not work:
             return NO_PATCH_NOTE
+        if work and not (self.patch.has_fix() or self.reviewed or NEW_FILES_SUFFICE in answer):
+            return ONLY_NEW_NOTE
         if problem := self.syntax_error(work) or self.check_failure():
             self.attempts_left -= 1
             if self.attempts_left <= 0:
@@ -1205,18 +1194,17 @@ class Job:
             return problem
         if work and not self.reviewed and self.clock.share_used() <= 0.5:
             self.reviewed = True
-            diff = self.patch.git("diff", "--no-color", "--no-ext-diff", "--", *work[:100])
+            diff = self.patch.git("diff", "--no-color", "--no-ext-diff", "--", *list(work)[:100])
             return clip(REVIEW_PROMPT.format(files=", ".join(work), diff=diff))
         return ""
 
-    def syntax_error(self, files: Sequence[str]) -> str:
+    def syntax_error(self, files: Iterable[str]) -> str:
         """Asks the project's Python, which may be years older than ours."""
         sources = [f for f in files if f.endswith(".py") and (self.shell.workspace / f).is_file()]
         if not (sources and self.python):
             return ""
-        output, failed = self.shell.run(
-            shlex.join([self.python, "-c", COMPILE_ALL, *sources[:500]])
-        )
+        command = shlex.join([self.python, "-c", COMPILE_ALL, *sources[:500]])
+        output, failed = self.shell.run(command)
         return f"A changed file does not compile.\n{output}" if failed else ""
 
     def check_failure(self) -> str:
@@ -1241,10 +1229,10 @@ class Printer:
 
     def __call__(self, kind: str, data: Any) -> None:
         if kind == "message":
-            kind, data = data["role"], re.sub("(?m)^", "  | ", clip(data["content"], 1000))
+            kind, data = data["role"], textwrap.indent(clip(data["content"], 1000), "  | ", bool)
         elif kind == "call":
-            values = " ".join(str(value) for value in data["arguments"].values())
-            data = f"> {data['name']}: {clip(values, 1000)}"
+            lines = [f"{key}: {clip(str(value), 600)}" for key, value in data["arguments"].items()]
+            data = f"> {data['name']}\n" + textwrap.indent("\n".join(lines), "    ")
         if kind not in COLOURS:
             return
         text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", data.replace("\r\n", "\n"))
@@ -1271,17 +1259,16 @@ def confirm(folder: str | Path) -> bool:
         return True
     warning = f"Commands that the model writes will run unconfirmed in {Path(folder).resolve()}."
     print(f"{warning}\nContinue? [y/N] ", end="", file=sys.stderr, flush=True)
-    with suppress(KeyboardInterrupt):
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
-    return False
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def positive(text: str) -> int:
+    if not 0 < int(text) < 10**8:
+        raise ValueError(text)
+    return int(text)
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    def positive(text: str) -> int:
-        if not 0 < int(text) < 10**8:
-            raise ValueError(text)
-        return int(text)
-
     parser = argparse.ArgumentParser(description="Resolve an issue and leave a patch.")
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--task-file", metavar="FILE", help="the issue in UTF-8; - for stdin")
@@ -1350,19 +1337,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (AgentError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 1
 
-    started = time.monotonic() - time.process_time()  # starting Python was on the clock too
-    result = solve(
-        task,
-        workspace=flags.workspace,
-        client=client,
-        time_limit=max(flags.time_limit - time.process_time(), 0.001),
-        memory_limit=flags.memory_limit,
-        max_attempts=flags.max_attempts,
-        check=flags.check,
-        source_only=flags.source_only,
-        ignore=[flags.trajectory] if flags.trajectory else [],
-    )
+    start_up = min(time.process_time(), flags.time_limit / 2)  # Python's own is on the clock too
+    started, flags.time_limit = time.monotonic() - start_up, flags.time_limit - start_up
+    names = ("workspace", "time_limit", "memory_limit", "max_attempts", "check", "source_only")
+    options = {name: getattr(flags, name) for name in names}
+    result = solve(task, client=client, ignore=filter(None, [flags.trajectory]), **options)
     if result.status != "success":
         report("notice", f"{result.status}: {result.answer}")
     report("notice", f"Changed files: {', '.join(result.changed) or 'none'}")

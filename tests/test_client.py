@@ -97,7 +97,7 @@ def test_arguments_enter_the_history_as_a_json_object(server, client, sent, read
 def dsml(tag):
     return (
         f'Looking.<{tag}calls><{tag}invoke name="view">'
-        f'<{tag}parameter name="path" string="true">[1]\n</think></{tag}parameter>'
+        f'<{tag}parameter name="path" string="true">[1]\n</{tag}parameter>'
         f'<{tag}parameter name="range" string="false">[1]</{tag}parameter>'
         f"</{tag}invoke></{tag}calls>"
     )
@@ -108,7 +108,7 @@ def test_a_call_written_as_text_is_a_call(server, client, tag):
     server.play(dsml(tag))
     reply = client.complete(HELLO)
     assert [(c.name, c.arguments) for c in reply.calls] == [
-        ("view", {"path": "[1]\n</think>", "range": [1]})
+        ("view", {"path": "[1]\n", "range": [1]})
     ]
     assert reply.message["content"] == "Looking."
 
@@ -170,6 +170,8 @@ def test_a_set_up_mistake_ends_the_run_at_once_with_its_fix(server, client, stat
     "fault",
     [
         Raw(408),
+        Raw(503, "out of memory; try a smaller context size"),
+        Raw(body=sse({"usage": {"prompt_tokens": "many"}})),
         Raw(429, {"error": "tokens per minute exceed your context window allowance"}),
         Raw(502, "<html>Bad gateway</html>", {"Retry-After": "nonsense"}),
         Raw(200, "<html>Welcome</html>"),
@@ -234,6 +236,8 @@ def test_an_unreachable_server_gets_its_hint_at_once_and_a_tenth_of_the_time():
         Raw(400, {"error": {"message": "max_tokens is over the maximum context length"}}),
         Raw(400, {"error": {"message": "Too long.", "code": "context_length_exceeded"}}),
         Raw(400, {"error": {"message": "Too long.", "type": "exceed_context_size_error"}}),
+        Raw(400, "request body too large"),
+        Raw(400, "input length and max_tokens exceed context limit"),
         Raw(body=sse({"error": "prompt too long"})),
     ],
 )
@@ -242,3 +246,38 @@ def test_an_overflow_is_reported_and_not_retried(server, client, refusal):
     with pytest.raises(TooLarge):
         client.complete(HELLO)
     assert len(server.requests) == 1
+
+
+def test_an_overflow_in_a_server_error_is_believed_the_second_time(server, client):
+    server.play(then=itertools.repeat(Raw(502, "upstream: prompt too long")))
+    with pytest.raises(TooLarge):
+        client.complete(HELLO)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_an_option_that_has_worked_is_dropped_only_if_refused_twice(server, client, times):
+    server.play("A", *[Raw(400, "could not handle temperature=0.2")] * times)
+    client.complete(HELLO)
+    client.complete(HELLO)
+    assert ("temperature" in server.requests[-1]) == (times == 1)
+
+
+def test_a_url_that_keeps_serving_a_web_page_is_a_set_up_mistake(server, client):
+    server.play(then=itertools.repeat(Raw(body="<!doctype html>")))
+    with pytest.raises(AgentError, match="web page.*OPENAI_BASE_URL"):
+        client.complete(HELLO)
+    assert len(server.requests) == 2
+
+
+def test_a_blank_reply_is_followed_by_a_pause(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    server.play("")
+    assert Client.from_env().complete(HELLO).text == "" and waits == [3]
+
+
+def test_a_call_that_was_only_thought_about_is_not_run(server, client):
+    server.play(f"<think>{dsml('｜DSML｜')} No, better not.</think>Done")
+    reply = client.complete(HELLO)
+    assert (reply.text, reply.calls, reply.cut) == ("Done", [], False)

@@ -2,7 +2,6 @@ import itertools
 import json
 import signal
 import subprocess
-import time
 
 import pytest
 from scripted import KEY, Raw, Say, bash
@@ -126,7 +125,6 @@ def test_signals_lead_through_the_clean_up(server, repo, tmp_path, number):
         assert eventually(lambda: record.exists() and record.read_text())
         for _ in range(2):
             process.send_signal(number)
-            time.sleep(0.001)
         assert json.load(process.stdout)["status"] == "interrupted"
     pid, scratch = record.read_text().split()
     assert process.returncode == 0 and has_ended(pid) and not (tmp_path / scratch).exists()

@@ -128,14 +128,17 @@ def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
 
 
 def test_the_key_never_enters_the_history(server, client):
+    def leak():
+        return f"key={KEY}"
+
     server.play(call("leak"))
-    Agent(client, [Tool("leak", "", {"properties": {}}, lambda: f"key={KEY}")]).run("go")
+    Agent(client, [Tool.of(leak)]).run("go")
     assert server.told(1) == "key=[API key]"
 
 
 def test_a_schema_comes_from_type_hints():
-    assert Tool.of(echo).description == "Say it back."
-    assert Tool.of(order).parameters == {
+    assert Tool.of(echo).schema["description"] == "Say it back."
+    assert Tool.of(order).schema["parameters"] == {
         "type": "object",
         "properties": {
             "size": {"type": "string", "enum": ["s", "m"]},
@@ -178,5 +181,5 @@ def test_unambiguous_slips_are_mended(arguments):
     [{}, GOOD | {"size": "xl"}, GOOD | {"counts": [1.5]}, GOOD | {"cwd": "/"}, GOOD | {"gift": 3}],
 )
 def test_other_slips_are_answered_with_what_was_expected(arguments):
-    with pytest.raises(ValueError, match="order takes .*counts"):
+    with pytest.raises(ValueError, match="expected .*counts"):
         Tool.of(order).call(arguments)

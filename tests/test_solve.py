@@ -71,6 +71,37 @@ def test_an_empty_patch_goes_back_at_no_cost(server, attempt):
     assert "No source file has changed" in server.told(2)
 
 
+def test_a_stray_script_is_no_fix(server, attempt):
+    steps = [bash("echo > repro.py"), *["Now I will edit."] * 4, FIX]
+    assert "calc.py" in attempt(*steps, source_only=True).changed
+    assert "only added files" in server.told(5)
+
+
+def test_the_model_may_vouch_for_new_files(attempt):
+    result = attempt(bash("echo > feature.py"), "Done.", "NEW FILES ONLY", source_only=True)
+    assert (result.status, result.changed) == ("success", ["feature.py"])
+
+
+def test_a_deletion_is_a_patch(attempt):
+    assert attempt(bash("rm calc.py")).changed == ["calc.py"]
+
+
+def test_a_users_file_is_no_litter_after_a_rename(repo, attempt):
+    repo.write({"tests/mine.py": "# mine"})
+    attempt(FIX, bash("mv tests/mine.py tests/test_mine.py"), source_only=True)
+    assert repo.read("tests/test_mine.py") == "# mine"
+
+
+def test_an_unforeseen_error_still_leaves_a_result(client, attempt):
+    def break_down(kind, data):
+        if kind == "text":
+            raise RuntimeError("unforeseen")
+
+    client.on_event = break_down
+    result = attempt(FIX, client=client)
+    assert (result.status, result.answer, result.ok) == ("failed", "unforeseen", True)
+
+
 def test_a_model_that_never_acts_fails(attempt):
     result = attempt()
     assert (result.status, result.ok, result.changed) == ("failed", False, [])

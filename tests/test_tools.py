@@ -98,7 +98,8 @@ def test_memory_is_capped_below_the_limit(shell):
         "git --no-pager -c a.b=c stash",
         'cd / && git -C "$OLDPWD" stash',
         "mkdir sub && cd sub && git stash",
-        "git diff | git apply -R --index",
+        "git diff | git apply -R",
+        "set -eu; git stash",
         "git log --oneline --all",
         "git log --branches=l*",
         "git log later",
@@ -128,6 +129,8 @@ def test_git_refuses_to_write_or_look_ahead(repo, shell, command):
         ("git blame calc.py", "mine"),
         ("git grep -n mine", "calc.py:1"),
         ("git --version", "git version"),
+        ("set -eu; git diff calc.py", "+mine"),
+        ("git init $TMPDIR/new", "Initialized"),
         ("git archive HEAD | tar -xC $TMPDIR && cat $TMPDIR/calc.py", "a - b"),
         ("cd $TMPDIR && git init -q && touch f && git add f && git status -s", "A  f"),
     ],
@@ -151,6 +154,7 @@ def test_create_insert_replace_and_view(repo, edit):
     assert repo.read("pkg/new.py") == "top\na\fb\nC\nd"
     assert edit("view", "pkg/new.py", view_range=[3, 99]) == "3\tC\n4\td"
     assert edit("view", "pkg") == "new.py"
+    assert "Overwrote" in edit("create", "pkg/new.py", file_text="")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +167,7 @@ def test_create_insert_replace_and_view(repo, edit):
         ({"command": "insert", "insert_line": 3, "new_str": "x"}, "0 to 2"),
         ({"command": "insert", "new_str": "x"}, "insert_line"),
         ({"command": "create"}, "file_text"),
+        ({"command": "str_replace", "old_str": "-", "file_text": "+"}, "only create"),
         ({"command": "view", "view_range": [9, 10]}, "1 to 2"),
         ({"command": "view", "view_range": [1]}, "view_range"),
         ({"command": "create", "file_text": "\ud800"}, "encode"),
