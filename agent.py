@@ -935,9 +935,9 @@ TASK_PROMPT = """\
 </issue>
 
 Resolve this issue in the workspace, {workspace}. Find the root cause and make a general fix in \
-the source. Confirm it with one quick reproduction and the nearby existing tests, then stop with \
-a short summary. An existing test may encode the bug: the issue wins. Break no other test; some may \
-fail already. Do not look for upstream fixes.
+the source. Confirm it with one quick reproduction and the nearby existing tests, then stop and \
+say so in one line. An existing test may encode the bug: the issue wins. Break no other test; \
+some may fail already. Do not look for upstream fixes.
 
 - Scratch files go in {scratch} ($TMPDIR).
 - git is read-only: no stash, checkout or commit.
@@ -946,8 +946,8 @@ make several calls a reply when you can.
 {facts}"""
 REVIEW_PROMPT = """\
 Read your patch once against the issue. Does it handle each example there? Does the fault survive \
-on another path or in sibling code? Any leftovers? Run only what you are unsure of, fix what you \
-find, and end with one line on what the patch does.
+on another path or in sibling code? Is anything in the patch a leftover? Run only what you are \
+unsure of, fix what you find, and end with a short summary.
 
 Changed: {files}
 {diff}"""
@@ -1163,7 +1163,7 @@ class Job:
         if self.check:
             yield f"This must pass: {self.check}"
         if self.patch.source_only:
-            yield "Add no tests; change only the source."
+            yield "Add no tests, and leave outdated ones failing: change only the source."
 
     def bash(self, command: str, timeout: float = 0) -> str:
         """Run a command in a fresh bash shell in the workspace: cd and variables do not persist.
@@ -1229,10 +1229,10 @@ class Printer:
 
     def __call__(self, kind: str, data: Any) -> None:
         if kind == "message":
-            kind, data = data["role"], textwrap.indent(clip(data["content"], 1000), "  | ", bool)
+            kind, data = data["role"], indented(data["content"], "  | ")
         elif kind == "call":
-            lines = [f"{key}: {clip(str(value), 600)}" for key, value in data["arguments"].items()]
-            data = f"> {data['name']}\n" + textwrap.indent("\n".join(lines), "    ")
+            values = (indented(str(value), "    ") for value in data["arguments"].values())
+            data = "\n".join([f"> {data['name']}({', '.join(data['arguments'])})", *values])
         if kind not in COLOURS:
             return
         text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", data.replace("\r\n", "\n"))
@@ -1251,6 +1251,14 @@ class Printer:
     def _write(self, text: str) -> None:
         with suppress(OSError):  # a closed pipe is no reason to lose the task
             print(text, end="", file=sys.stderr, flush=True)
+
+
+def indented(text: str, margin: str) -> str:
+    """The two ends of a text behind a margin, wrapped so that the margin stays whole."""
+    width = shutil.get_terminal_size().columns - len(margin) if sys.stderr.isatty() else 2000
+    lines = clip(text, 1000).splitlines()
+    rows = [row for line in lines for row in textwrap.wrap(line, max(width, 20)) or [""]]
+    return "\n".join(margin + row for row in rows)
 
 
 def confirm(folder: str | Path) -> bool:

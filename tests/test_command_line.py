@@ -2,10 +2,13 @@ import itertools
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 from scripted import KEY, Raw, Say, bash
 from support import FIX, closed_port, command_for, eventually, has_ended, run, run_on_terminal
+
+from agent import Printer
 
 
 @pytest.fixture
@@ -128,3 +131,11 @@ def test_signals_lead_through_the_clean_up(server, repo, tmp_path, number):
         assert json.load(process.stdout)["status"] == "interrupted"
     pid, scratch = record.read_text().split()
     assert process.returncode == 0 and has_ended(pid) and not (tmp_path / scratch).exists()
+
+
+def test_a_terminal_gets_colour_and_lines_that_fit(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    Printer()("message", {"role": "tool", "content": "word " * 7})
+    assert capsys.readouterr().err == "\x1b[2m  | word word word word word\n  | word word\x1b[0m\n"
