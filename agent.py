@@ -151,7 +151,7 @@ class Agent:
         tools = {tool.schema["name"]: tool for tool in self.tools}
         try:
             if call.name not in tools:
-                raise ValueError(f"there is no tool {call.name!r}; use {' or '.join(tools)}")
+                raise ValueError(f"there is no tool {call.name!r}; the tools are {list(tools)}")
             output = tools[call.name].call(call.arguments)
         except Exception as error:
             output = f"{type(error).__name__}: {error}"

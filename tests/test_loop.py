@@ -124,7 +124,7 @@ def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
     server.play(call("fail"), call("grep"))
     Agent(client, [Tool.of(fail)]).run("go")
     assert server.told(1) == "OSError: disk on fire"
-    assert "no tool 'grep'; use fail" in server.told(2)
+    assert "no tool 'grep'; the tools are ['fail']" in server.told(2)
 
 
 def test_the_key_never_enters_the_history(server, client):
