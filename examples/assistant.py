@@ -76,8 +76,9 @@ def main() -> int:
     add("task", nargs="?", type=text, help="one question; without it, a chat that Ctrl-D ends")
     add("--memory", type=Path, default=Path("assistant/memory.db"), help="default: %(default)s")
     add("--notes", type=Path, default=Path("assistant/notes"), help="default: %(default)s")
-    add("--embedding-model", default=os.getenv("OPENAI_EMBEDDING_MODEL", ""), metavar="NAME")
-    add("--summarise-after", type=positive, default=12_000, metavar="CHARACTERS")
+    model = os.getenv("OPENAI_EMBEDDING_MODEL", "")
+    add("--embedding-model", default=model, help="recall by meaning (OPENAI_EMBEDDING_MODEL)")
+    add("--summarise-after", type=positive, default=12_000, help="characters of chat (12000)")
     flags = parser.parse_args()
 
     client, all_answered = connect(), True

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 from agent import AgentError, Client, Printer, Result
 
 MAX_TURNS = 20  # for one question: a small model can wander for ever without repeating itself
+PATIENCE = 240  # seconds of retries: someone is watching, yet a model may be slow to load
 
 show = Printer()
 
 
 def connect() -> Client:
-    return Client.from_env(on_event=show)
+    return Client.from_env(patience=PATIENCE, on_event=show)
 
 
 def parser_for(description: str | None, task_help: str) -> argparse.ArgumentParser:
@@ -44,11 +45,10 @@ def answer_of(result: Result) -> str:
 
 
 def json_object(reply: str) -> dict[str, Any]:
-    """The one JSON object in a reply, without the prose or the fence around it."""
-    match = re.search(r"\{.*\}", reply, re.S)
-    if not match:
+    """The first JSON object in a reply, without the prose or the fence around it."""
+    if "{" not in reply:
         raise ValueError("the reply holds no JSON object")
-    return dict(json.loads(match[0]))
+    return dict(json.JSONDecoder().raw_decode(reply, reply.index("{"))[0])
 
 
 def say(line: str) -> None:

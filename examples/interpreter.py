@@ -8,6 +8,7 @@ from pathlib import Path
 from agent import Shell
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
+MAX_FILE_KIB = 2**20  # or a block that prints for ever could fill the disk
 RESTARTED = "[Python was restarted: the variables of earlier blocks are gone]"
 
 
@@ -29,20 +30,21 @@ class Interpreter:
             if failed:
                 self.close()
                 return output, failed
-        status = self._shell.scratch / "status"
-        status.unlink(missing_ok=True)
         (self._shell.scratch / "block").write_text(code, encoding="utf-8", errors="replace")
-        output, _ = self._shell.run('cd "$TMPDIR" && cat block > code && cat output', self.timeout)
-        if status.exists():
-            return output, int(status.read_text())
+        # `code` and `status` are named pipes, so this waits until the worker has run the block.
+        status, _ = self._shell.run('cd "$TMPDIR" && cat block > code && cat status', self.timeout)
+        output, _ = self._shell.run('cat "$TMPDIR/output"')
+        if status in ("0", "1"):
+            return output, int(status)
         self.close()  # it hung or died; the next block starts a new worker
-        return f"{output}\n{RESTARTED}".lstrip(), 1
+        return f"{output}\n{status}\n{RESTARTED}".lstrip(), 1
 
     def _start_worker(self) -> Shell:
         shell = Shell(self.workspace)
-        for name in ("code", "output"):
+        for name in ("code", "status"):
             os.mkfifo(shell.scratch / name)
-        shell.run(shlex.join([sys.executable, str(WORKER), str(shell.scratch)]) + " &>/dev/null &")
+        worker = shlex.join([sys.executable, str(WORKER), str(shell.scratch)])
+        shell.run(f"ulimit -f {MAX_FILE_KIB}; {worker} &>/dev/null &")
         return shell
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from agent import AgentError, Client
 
 FORMAT_VERSION = 1
 RECALLED = 5
+STOP_WORDS = {"a", "an", "and", "in", "is", "of", "on", "the", "to", "was"}
 SCHEMA = f"""BEGIN;
 CREATE VIRTUAL TABLE memories USING fts5(
     text, kind UNINDEXED, model UNINDEXED, vector UNINDEXED, tokenize = 'porter unicode61'
@@ -59,9 +60,9 @@ class Memory:
                 return self._by_meaning(question)
             except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
                 self.client.on_event("notice", f"No embeddings ({error}); recalling by words.")
-        # Each word is quoted, so that none is read as query syntax.
-        words = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", question)) or '""'
-        return self._texts("kind = 'fact' AND memories MATCH ? ORDER BY rank", words)[:RECALLED]
+        words = set(re.findall(r"\w+", question.lower())) - STOP_WORDS
+        query = " OR ".join(f'"{word}"' for word in words) or '""'  # quoted: never query syntax
+        return self._texts("kind = 'fact' AND memories MATCH ? ORDER BY rank", query)[:RECALLED]
 
     def _by_meaning(self, question: str) -> list[str]:
         model = self.embedding_model

@@ -41,6 +41,8 @@ def parse_steps(reply: str) -> list[Step]:
 
 
 def parse_step(item: object) -> Step:
+    if isinstance(item, dict):
+        item = {"inputs": {}, "outputs": {}} | item
     match item:
         case {"goal": str(goal), "inputs": dict(inputs), "outputs": dict(outputs)} if goal:
             for name, type_name in [*inputs.items(), *outputs.items()]:

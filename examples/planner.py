@@ -57,8 +57,9 @@ class Planner:
             done, *steps = steps
             self.known |= done.outputs
             self.summaries.append(f"- {done.goal}: {answer[:SUMMARY_LENGTH]}")
-            with suppress(NoPlan):  # the plan we have is still valid
-                steps = self.replan(steps, REWRITE, fewest=0)
+            if steps:
+                with suppress(NoPlan):  # the plan we have is still valid
+                    steps = self.replan(steps, REWRITE, fewest=0)
             if not steps:
                 return answer
         raise AgentError(f"The plan was not finished after {MAX_RUNS} steps.")
@@ -70,13 +71,16 @@ class Planner:
         prompt = REPLAN_PROMPT.format(
             progress=self.progress(), known=self.known, plan=to_json(steps), request=request
         )
-        return ask_for_steps(self.client, prompt, self.known, fewest)
+        rewritten = ask_for_steps(self.client, prompt, self.known, fewest)
+        if rewritten != steps:
+            show("notice", f"The remaining plan is now: {[step.goal for step in rewritten]}")
+        return rewritten
 
     def run_step(self, step: Step) -> str:
         """A new conversation and a new Python, which holds nothing but the step's inputs."""
 
         def check_outputs(answer: str) -> str:
-            if answer.startswith(TOO_LARGE):
+            if TOO_LARGE in answer:
                 raise StepTooLarge(answer[:SUMMARY_LENGTH])
             problems, _ = python.run(call_in_worker("save", step.outputs, self.store))
             return problems and f"The step is not finished:\n{problems}"

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ RETRY = """{task}
 
 Your last attempt was refused.
 Its answer: {answer}
-Its tool results: {results}
+Its calls and results: {results}
 The critique: {critique}"""
 
 
@@ -33,13 +34,13 @@ class Verdict:
 def read_verdict(reply: str) -> Verdict:
     """Only the agreed JSON counts. "Looks good!", "true" in quotes and silence are refusals."""
     try:
-        verdict = json.loads(reply.strip().removeprefix("```json").strip("`"))
+        verdict = json.loads(re.sub(r"(?i)^```(json)?|```$", "", reply.strip()))
     except ValueError:
         verdict = None
     match verdict:
-        case {"passed": bool(passed), "critique": str(critique)}:
-            return Verdict(passed, critique)
-    return Verdict(False, "The verdict was unreadable. Check your work and state it clearly.")
+        case {"passed": bool(passed), **rest}:
+            return Verdict(passed, str(rest.get("critique") or ""))
+    return Verdict(False, f"No readable verdict was given, only this: {reply[:1000]}")
 
 
 def flaky(function: Callable[..., object], dice: random.Random) -> Callable[..., object]:
@@ -52,8 +53,15 @@ def flaky(function: Callable[..., object], dice: random.Random) -> Callable[...,
     return sometimes
 
 
+def tool_use(agent: Agent) -> list[str]:
+    """Each call with its result: a result alone would hide a guess fed through the tool."""
+    calls = [call for message in agent.messages for call in message.get("tool_calls", [])]
+    results = [message["content"] for message in agent.messages if message["role"] == "tool"]
+    return [f"{c['function']['arguments']} -> {r}" for c, r in zip(calls, results, strict=True)]
+
+
 def judge(client: Client, task: str, answer: str, results: list[str]) -> Verdict:
-    case = json.dumps({"task": task, "answer": answer, "tool_results": results}, ensure_ascii=False)
+    case = json.dumps({"task": task, "answer": answer, "tool_use": results}, ensure_ascii=False)
     reply = client.complete(
         [{"role": "system", "content": JUDGE}, {"role": "user", "content": case}]
     )
@@ -68,7 +76,8 @@ def correct(task: str, client: Client, tool: Tool, max_attempts: int) -> Result:
         result = worker.run(prompt)
         if not result.ok:
             return result
-        results = [message["content"] for message in worker.messages if message["role"] == "tool"]
+        results = tool_use(worker)
+        show("notice", "The judge:")
         verdict = judge(client, task, result.answer, results)
         if verdict.passed:
             return result
@@ -80,7 +89,7 @@ def correct(task: str, client: Client, tool: Tool, max_attempts: int) -> Result:
 
 def main() -> int:
     parser = parser_for(__doc__, "a task with some arithmetic in it")
-    parser.add_argument("--max-attempts", type=positive, default=3, metavar="N")
+    parser.add_argument("--max-attempts", type=positive, default=3, help="default: 3")
     parser.add_argument("--seed", type=int, help="makes the tool fail at the same calls each run")
     flags = parser.parse_args()
 

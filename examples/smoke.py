@@ -13,7 +13,7 @@ from typing import Any
 
 import local_ollama
 from checkup import check_endpoint
-from common import launch, positive, say, show
+from common import PATIENCE, launch, positive, say, show
 from replay import replaying
 from sample_bugs import BUGS, Bug
 
@@ -115,7 +115,7 @@ def main() -> int:
         say(f"{SCRIPTED}\n{HOW_TO_GET_A_MODEL}")
     else:
         os.environ |= endpoint
-        client = Client.from_env(patience=240, on_event=show_notices)
+        client = Client.from_env(patience=PATIENCE, on_event=show_notices)
         say(f"Checking {client.model} at {client.http.base_url}")
         if not (check_endpoint(client) and (flags.yes or confirm(tempfile.gettempdir()))):
             return 1

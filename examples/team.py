@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from common import MAX_TURNS, answer_of, connect, launch, parser_for, positive, say, show
+from common import MAX_TURNS, answer_of, connect, launch, parser_for, say, show
 from first_agent import calculate
 from search import web_search
 from self_correcting import VERDICT_FORMAT, read_verdict
 
-from agent import Agent, Client, Tool
+from agent import Agent, AgentError, Client, Tool
 
 RESEARCHER = """You are the researcher. Search for what the assignment needs, and reply with short \
 notes, each fact with its source. If the search fails or finds nothing, say so; invent nothing."""
@@ -43,18 +43,22 @@ def write(assignment: str, client: Client, max_revisions: int) -> tuple[str, boo
 
     brief = f"Assignment: {assignment}\n\nNotes:\n{researcher(assignment)}"
     draft = writer(brief)
-    verdict = read_verdict(editor(f"{brief}\n\nDraft:\n{draft}"))
-    for _ in range(max_revisions):
-        if verdict.passed:
-            break
-        draft = writer(f"The editor sends it back: {verdict.critique}")
-        verdict = read_verdict(editor(f"Revised draft:\n{draft}"))
+    try:
+        verdict = read_verdict(editor(f"{brief}\n\nDraft:\n{draft}"))
+        for _ in range(max_revisions):
+            if verdict.passed:
+                break
+            draft = writer(f"The editor sends it back: {verdict.critique}")
+            verdict = read_verdict(editor(f"Revised draft:\n{draft}"))
+    except AgentError as error:  # a draft that nobody passed is still worth having
+        show("notice", f"error: {error}")
+        return draft, False
     return draft, verdict.passed
 
 
 def main() -> int:
     parser = parser_for(__doc__, "what to write, such as '200 words on the Tunguska event'")
-    parser.add_argument("--max-revisions", type=positive, default=2, metavar="N")
+    parser.add_argument("--max-revisions", type=int, default=2, help="default: 2")
     flags = parser.parse_args()
 
     draft, passed = write(flags.task, connect(), flags.max_revisions)

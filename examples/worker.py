@@ -1,6 +1,7 @@
 """The far end of `interpreter.py`: runs blocks of Python in one namespace, for ever.
 
-It reads a block from the named pipe `code` and prints into the named pipe `output`.
+A block comes through the named pipe `code`, prints into the file `output`, and reports its end
+through the named pipe `status`.
 """
 
 import os
@@ -33,8 +34,8 @@ def main(folder: Path) -> None:
     while True:
         code = (folder / "code").read_text()
         print_into(folder / "output")
-        (folder / "status").write_text(str(execute(code, namespace)))
-        print_into(os.devnull)  # closing the pipe tells the reader that the block has ended
+        with open(folder / "status", "w") as status:  # opened first: if we die, the reader knows
+            status.write(str(execute(code, namespace)))
 
 
 if __name__ == "__main__":

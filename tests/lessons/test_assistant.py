@@ -16,8 +16,9 @@ def test_a_second_run_recalls_by_words_and_keeps_preferences(server, lesson):
     assert server.told(-1).endswith("You remember:\n- Answer in French\n- The user owns a beagle")
     server.play(call("forget", text="Answer in French"))
     lesson("assistant", "English, please")
-    lesson("assistant", "?")
-    assert "You remember" not in server.told(-1)
+    for unrelated in ("?", "What is the capital of Peru?"):
+        lesson("assistant", unrelated)
+        assert "You remember" not in server.told(-1)
 
 
 def test_recall_by_meaning_embeds_each_fact_once_for_each_model(server, lesson):

@@ -38,3 +38,23 @@ def test_a_hung_or_dead_worker_is_restarted(server, lesson, fault):
 def test_only_python_and_bash_fences_are_code():
     reply = "````text\n```bash\nno\n```\n````\n1. Then:\n   ```Python\n   s = '```'\n   ```"
     assert blocks_in(reply) == [("python", "s = '```'\n")]
+
+
+@pytest.mark.parametrize("reply", ["```python\nprint(1)", "Run: ```bash\nls\n```"])
+def test_a_broken_fence_is_no_answer(server, lesson, reply):
+    server.play(reply)
+    lesson("code_act", "Go")
+    assert "Nothing was run" in server.told(1)
+
+
+def test_a_background_child_does_not_hold_up_a_block(server, lesson):
+    server.play("```python\nimport subprocess\nsubprocess.Popen(['sleep', '60'])\nprint(7)\n```")
+    lesson("code_act", "Go", "--timeout", "20")
+    assert server.told(1).endswith("Result:\n7")
+
+
+def test_code_gets_no_key(server, lesson, monkeypatch):
+    monkeypatch.setenv("TAVILY_API_KEY", "tvly-test")
+    server.play('```shell\necho "[$TAVILY_API_KEY$OPENAI_API_KEY]"\n```')
+    lesson("code_act", "Go")
+    assert server.told(1).endswith("Result:\n[]")

@@ -28,7 +28,7 @@ def step(goal, inputs=None, **outputs):
 
 
 def plan(*steps):
-    return f"```json\n{json.dumps({'steps': steps})}\n```"
+    return f"```json\n{json.dumps({'steps': steps})}\n```\nFiles are named {{group}}.md"
 
 
 def python(code):
@@ -47,7 +47,7 @@ def test_a_whole_task_with_real_code(server, lesson, folder):
     server.play(
         *[plan(*steps), *doing(READ, "Read four people.")],
         *[plan(*steps[1:]), *doing(GROUP)],
-        *[plan(steps[2]), *doing(WRITE, "Wrote three files."), plan()],
+        *[plan(steps[2]), *doing(WRITE, "Wrote three files.")],
     )
     done = lesson("planner", "Sort staff.md into three groups {x}")
     assert (done.returncode, done.stdout) == (0, "Wrote three files.\n")
@@ -64,7 +64,7 @@ def test_a_whole_task_with_real_code(server, lesson, folder):
 def test_a_step_cannot_finish_with_a_wrong_type(server, lesson):
     server.play(
         *[plan(step("Count", ages="list[int]")), "Done."],
-        *[python("ages = [1, '2']"), "Done.", *doing("ages = [1, 2]"), plan()],
+        *[python("ages = [1, '2']"), "Done.", *doing("ages = [1, 2]")],
     )
     assert lesson("planner", "Count").returncode == 0
     assert "ages is not set" in server.told(2)
@@ -74,10 +74,10 @@ def test_a_step_cannot_finish_with_a_wrong_type(server, lesson):
 def test_the_remaining_plan_can_be_rewritten(server, lesson, folder):
     server.play(
         *[plan(step("Find", n="int"), step("Old idea")), *doing("n = 6 * 7")],
-        *[plan(step("New idea", {"n": "int"})), *doing("open(str(n), 'w')"), plan()],
+        *[plan(step("New idea", {"n": "int"})), *doing("open(str(n), 'w')")],
     )
     done = lesson("planner", "Go")
-    assert "Step 2: New idea" in done.stderr and (folder / "42").exists()
+    assert "is now: ['New idea']" in done.stderr and (folder / "42").exists()
 
 
 def test_an_unreadable_rewrite_keeps_the_plan(server, lesson):
@@ -86,12 +86,14 @@ def test_an_unreadable_rewrite_keeps_the_plan(server, lesson):
     assert done.returncode == 0 and "Step 2: Second" in done.stderr
 
 
-@pytest.mark.parametrize("struggle", [["TOO LARGE: two jobs"], [python(n) for n in range(10)]])
+@pytest.mark.parametrize(
+    "struggle", [["This is **TOO LARGE**: two jobs"], [python(n) for n in range(10)]]
+)
 def test_a_step_that_is_too_large_is_split(server, lesson, struggle):
     halves = [step("One half", a="int"), step("Other half", {"a": "int"})]
     server.play(
         *[plan(step("Everything")), *struggle, plan(*halves), *doing("a = 1")],
-        *[plan(halves[1]), *doing("print(a)", "Both done."), plan()],
+        *[plan(halves[1]), *doing("print(a)", "Both done.")],
     )
     assert lesson("planner", "Go").stdout == "Both done.\n"
     assert "too large" in server.told(len(struggle) + 1)
@@ -101,7 +103,7 @@ def test_inputs_survive_a_restart(server, lesson):
     use = step("Use", {"n": "int"})
     server.play(
         *[plan(step("Find", n="int"), use), *doing("n = 6 * 7"), plan(use)],
-        *[python("import os; os._exit(1)"), *doing("print(n)"), plan()],
+        *[python("import os; os._exit(1)"), *doing("print(n)")],
     )
     assert lesson("planner", "Go").returncode == 0 and "Result:\n42" in server.told(7)
 

@@ -15,7 +15,7 @@ def test_the_error_and_the_critique_reach_the_next_attempt(server, lesson):
     done = lesson("self_correcting", "Multiply", "--seed", "1")
     assert (done.returncode, done.stdout) == (0, "42.\nstatus: success\n")
     assert all(text in server.told(3) for text in ("unavailable", "Use the tool.", "Perhaps 41."))
-    assert server.told(4) == "42"
+    assert server.told(4) == "42" and "6*7" in server.told(5)
 
 
 @pytest.mark.parametrize("verdict", [REFUSE, "Looks good, passed!"])
@@ -46,3 +46,8 @@ def test_the_tool_fails_about_three_times_in_ten():
         except ConnectionError:
             failures += 1
     assert 260 < failures < 340
+
+
+@pytest.mark.parametrize("reply", ['{"passed": true}', '```JSON\n{"passed": true}\n```'])
+def test_a_pass_needs_no_critique(reply):
+    assert read_verdict(reply).passed

@@ -22,3 +22,9 @@ def test_revisions_are_bounded_and_the_last_draft_is_kept(server, lesson):
     done = lesson("team", "Write about Tver", "--max-revisions", "2")
     assert (done.returncode, done.stdout, len(server.requests)) == (1, "Draft\n", 8)
     assert "search service failed" in server.told(1) and "did not pass" in done.stderr
+
+
+def test_the_draft_survives_an_editor_that_fails(server, lesson):
+    server.play("Notes", "Draft", then=itertools.repeat(call("calculate", expression="1")))
+    done = lesson("team", "Write")
+    assert (done.returncode, done.stdout) == (1, "Draft\n")
