@@ -94,7 +94,7 @@ class Agent:
 
     def __post_init__(self) -> None:
         self._size, self._size_limit = 0, MAX_HISTORY
-        if self.system:
+        if self.system and not self.messages:
             self._add({"role": "system", "content": self.system})
 
     def run(self, task: str) -> Result:
@@ -136,6 +136,7 @@ class Agent:
             try:
                 reply = self.client.complete(self.messages, self.tools)
             except TooLarge as refusal:
+                self._size = size_of(self.messages)  # the caller may have edited them
                 spare = self._size - size_of(essentials(self.messages, self._question))
                 if spare <= size_of([GAP]):
                     raise AgentError(f"Nothing more can be left out. {refusal}") from None
@@ -1002,9 +1003,9 @@ def solve(
         except Exception as raised:
             error, result = raised, Result("failed", str(raised))
         shell.close()  # first, so that no command writes behind the clean-up
-        if removed := patch.remove_litter():
-            client.on_event("notice", f"Removed from the patch: {', '.join(removed)}")
-        result.changed = [name for name in patch.changes() if not is_cache(name)]
+        result.changed, removed = patch.tidy()
+    if removed:
+        client.on_event("notice", f"Removed from the patch: {', '.join(removed)}")
     has_outcome = bool(result.changed) if patch.in_git else result.ok
     result.ok = has_outcome and not isinstance(error, AgentError) and not job.check_failed
     return result
@@ -1039,6 +1040,9 @@ class Clock:
     def seconds_left(self) -> float:
         return self.limit * (0.95 - self.share_used())  # the rest is for cleaning up and leaving
 
+    def longest_command(self) -> float:
+        return max(self.seconds_left() / 2, 1)  # a hung command must not end the run
+
     def close(self) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
         for number, handler in self.previous_handlers.items():
@@ -1068,50 +1072,36 @@ class Patch:
         files = {name: self.workspace / name for name in names if name}
         return {name: fingerprint(file) for name, file in files.items() if file not in self.ignored}
 
-    def changes(self) -> dict[str, Literal["edited", "added", "litter"]]:
+    def survey(self) -> tuple[list[str], list[str], list[str]]:
+        """The files that this run edited or deleted, those it added, and its litter."""
         untracked = self.snapshot("--others")
         now = self.snapshot("--modified") | untracked
-        changes: dict[str, Literal["edited", "added", "litter"]] = {}
-        for name in sorted(now | self.before):
-            if name in untracked and name not in self.before:
-                changes[name] = "litter" if self.is_litter(name, now[name]) else "added"
-            elif now.get(name) != self.before.get(name):
-                changes[name] = "edited"
-        return changes
-
-    def work(self) -> dict[str, str]:
-        changes = self.changes().items()
-        return {name: kind for name, kind in changes if kind != "litter" and not is_cache(name)}
-
-    def has_fix(self) -> bool:
-        """In a source-only run, new files alone are likely scripts that reproduce the bug."""
-        kinds = self.work().values()
-        return "edited" in kinds if self.source_only else bool(kinds)
+        added = untracked.keys() - self.before.keys()
+        edited = {name for name in now | self.before if now.get(name) != self.before.get(name)}
+        litter = {name for name in added if self.source_only and self.is_litter(name, now[name])}
+        caches = {name for name in edited if "__pycache__/" in name}  # made by merely running
+        return sorted(edited - added - caches), sorted(added - litter - caches), sorted(litter)
 
     def is_litter(self, name: str, content: object) -> bool:
         """A binary file can spoil the whole patch, and a new test can block the graders' own."""
         file = self.workspace / name
-        if not (self.source_only and file.is_file()):
+        if not (file.is_file() and os.access(file, os.R_OK)):
             return False
         if content in self.before.values() or file.lstat().st_ctime < self.started:
             return False  # the user's own file, only renamed or no longer ignored
-        with suppress(OSError), file.open("rb") as stream:
-            if b"\0" in stream.read(8000):  # git's own rule for binary files
-                return True
-        return bool(re.search(r"(^|/)(test|tests|testing)/", name))
+        with file.open("rb") as stream:
+            is_binary = b"\0" in stream.read(8000)  # git's own rule
+        return is_binary or bool(re.search(r"(^|/)(test|tests|testing)/", name))
 
-    def remove_litter(self) -> list[str]:
-        litter = [name for name, kind in self.changes().items() if kind == "litter"]
-        if not (litter and self.work()):
-            return []
+    def tidy(self) -> tuple[list[str], list[str]]:
+        """Remove the litter, unless it is all there is. Gives what stays and what went."""
+        edited, added, litter = self.survey()
+        if not (edited or added):
+            return [name for name in litter if "__pycache__/" not in name], []
         for name in litter:
             with suppress(OSError):
                 (self.workspace / name).unlink()
-        return litter
-
-
-def is_cache(name: str) -> bool:
-    return "__pycache__/" in name  # merely running the code makes these
+        return sorted(edited + added), litter
 
 
 def fingerprint(file: Path) -> object:
@@ -1132,6 +1122,7 @@ class Job:
     check: str
     attempts_left: int
     python: str = ""
+    vouched: bool = False  # the model says that new files alone are the fix
     reviewed: bool = False
     check_failed: bool = False
 
@@ -1169,24 +1160,28 @@ class Job:
         """Run a command in a fresh bash shell in the workspace: cd and variables do not persist.
         timeout is in seconds. Long output is clipped."""
         wanted = timeout if timeout > 0 else self.clock.limit / 10
-        allowed = max(self.clock.seconds_left() / 2, 1)  # a hung command must not end the run
-        return self.shell.run(command, min(wanted, allowed))[0] or "(no output)"
+        output, _ = self.shell.run(command, min(wanted, self.clock.longest_command()))
+        return output or "(no output)"
 
     def time_note(self) -> str:
         used, advice = self.clock.share_used(), ""
-        if used >= 0.6 and self.patch.in_git and not self.patch.has_fix():
+        if used >= 0.6 and self.lacks_a_fix(*self.patch.survey()[:2]):
             advice = ". The source has not changed yet: edit now"
         if used >= 0.9:
             advice += ". Finish now"
         return f"\n[{self.clock.seconds_left():.0f} s left{advice}]"
 
+    def lacks_a_fix(self, edited: list[str], added: list[str]) -> bool:
+        """In a source-only run, new files alone are likely scripts that reproduce the bug."""
+        return self.patch.in_git and not (edited or (added and not self.patch.source_only))
+
     def review(self, answer: str) -> str:
         """Why the answer goes back to the model, or nothing if it stands."""
-        work = self.patch.work()
-        if self.patch.in_git and not work:
-            return NO_PATCH_NOTE
-        if work and not (self.patch.has_fix() or self.reviewed or NEW_FILES_SUFFICE in answer):
-            return ONLY_NEW_NOTE
+        edited, added, _ = self.patch.survey()
+        work = edited + added
+        self.vouched |= NEW_FILES_SUFFICE in answer
+        if self.lacks_a_fix(edited, added) and not (added and self.vouched):
+            return ONLY_NEW_NOTE if added else NO_PATCH_NOTE
         if problem := self.syntax_error(work) or self.check_failure():
             self.attempts_left -= 1
             if self.attempts_left <= 0:
@@ -1194,11 +1189,11 @@ class Job:
             return problem
         if work and not self.reviewed and self.clock.share_used() <= 0.5:
             self.reviewed = True
-            diff = self.patch.git("diff", "--no-color", "--no-ext-diff", "--", *list(work)[:100])
+            diff = self.patch.git("diff", "--no-color", "--no-ext-diff", "--", *work[:100])
             return clip(REVIEW_PROMPT.format(files=", ".join(work), diff=diff))
         return ""
 
-    def syntax_error(self, files: Iterable[str]) -> str:
+    def syntax_error(self, files: list[str]) -> str:
         """Asks the project's Python, which may be years older than ours."""
         sources = [f for f in files if f.endswith(".py") and (self.shell.workspace / f).is_file()]
         if not (sources and self.python):
@@ -1210,7 +1205,7 @@ class Job:
     def check_failure(self) -> str:
         if not self.check:
             return ""
-        output, status = self.shell.run(self.check, max(self.clock.seconds_left() / 2, 1))
+        output, status = self.shell.run(self.check, self.clock.longest_command())
         self.check_failed = status != 0
         return f"The check failed: {self.check}\n{output}" if self.check_failed else ""
 

@@ -183,3 +183,10 @@ def test_unambiguous_slips_are_mended(arguments):
 def test_other_slips_are_answered_with_what_was_expected(arguments):
     with pytest.raises(ValueError, match="expected .*counts"):
         Tool.of(order).call(arguments)
+
+
+def test_a_saved_conversation_can_be_resumed(server, agent, client):
+    agent.run("first")
+    Agent(client, system="Be brief.", messages=agent.messages).run("second")
+    roles = [message["role"] for message in server.requests[1]["messages"]]
+    assert roles == ["system", "user", "assistant", "user"]
