@@ -84,30 +84,35 @@ def start_up(small, large):
     yield report("First request, extra for 7,000 files", median(larges) - first, 0.5, "s")
 
 
+def bare_shell():
+    subprocess.run(["bash", "-c", "true"])
+
+
 def encode_and_send(body):
-    """What any client must spend on a body of this size."""
+    """What plain httpx spends on this body, after a command has cooled the caches as in a turn."""
     request, costs = json.loads(body), []
     with closing(TimingServer()) as server, httpx.Client(trust_env=False) as client:
-        for _ in range(100):
+        for _ in range(2 * WINDOW):
+            bare_shell()
             started = time.monotonic()
             client.post(f"{server.url}/chat/completions", json=request)
             costs.append(server.arrived[-1] - started)
-    return median(costs)
+    return costs
 
 
 def turns(repo):
-    bare = median(seconds(lambda: subprocess.run(["bash", "-c", "true"])) for _ in range(300))
-    early, late = [], []
-    for _ in range(5):
+    bare, early, late, short, long = [], [], [], [], []
+    for _ in range(REPEATS):
         server, _ = run_agent(repo, *(bash(f"true {n}") for n in range(600 + WINDOW)))
         costs = [b - a for a, b in zip(server.answered, server.arrived[1:], strict=False)]
         early += costs[60 - WINDOW : 60 + WINDOW]
         late += costs[600 - WINDOW : 600 + WINDOW]
-    turn, growth = median(early), median(late) - median(early)
-    allowed = encode_and_send(server.bodies[600]) - encode_and_send(server.bodies[60])
-    label = f"Turn 60 / bash -c true ({turn * 1000:.2f} / {bare * 1000:.2f} ms)"
-    yield report(label, turn / bare, 5, "x")
-    yield report("Turn 600, extra over turn 60", growth * 1000, allowed * 1000, "ms")
+        long += encode_and_send(server.bodies[600])
+        short += encode_and_send(server.bodies[60])
+        bare += [seconds(bare_shell) for _ in range(2 * WINDOW)]
+    bare, early, late, short, long = (1000 * median(c) for c in (bare, early, late, short, long))
+    yield report(f"Turn 60 / bash -c true ({early:.2f} / {bare:.2f} ms)", early / bare, 5, "x")
+    yield report("Turn 600, extra over turn 60", late - early, long - short, "ms")
 
 
 def peak_mib(status):
