@@ -370,7 +370,8 @@ def kill_sessions(shells: Sequence[subprocess.Popen[bytes]]) -> None:
     ours = {shell.pid for shell in shells if shell.returncode is None or shell.pid not in living}
     killed: set[int] = set()
     while targets := {pid for pid, session in living.items() if session in ours} - killed:
-        for pid in targets:
+        # Shells first, or one could outlive its child and go on to its next command.
+        for pid in sorted(targets, key=lambda pid: (pid not in ours, pid)):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         killed |= targets

@@ -69,6 +69,14 @@ def test_a_time_out_kills_the_session_and_keeps_the_output(shell, waiting):
     assert eventually(lambda: has_ended(output.split()[0]))
 
 
+def test_a_command_that_timed_out_does_not_go_on(shell, monkeypatch):
+    kill = os.kill
+    monkeypatch.setattr(os, "kill", lambda *arguments: (kill(*arguments), time.sleep(0.05)))
+    for _ in range(8):  # the order in which processes are found varies with their ids
+        assert shell.run("sleep 60; touch went-on", timeout=0.1)[1] == -9
+    assert not (shell.workspace / "went-on").exists()
+
+
 def test_long_output_keeps_its_head_and_tail(shell):
     output, _ = shell.run(r"printf 'first\xff\n'; seq 300000; echo last")
     assert output.startswith("first\ufffd\n1\n") and output.endswith("300000\nlast")
