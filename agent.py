@@ -632,9 +632,10 @@ class Client:
     def _stream(self, request: Json) -> Draft:
         draft, body = Draft(self.on_event, self._reasoning_field), encode(request)
         problem = "The stream ended before the reply did"
-        self.http.timeout = httpx.Timeout(self._stall, connect=5)
+        timeout = httpx.Timeout(self._stall, connect=5)
         try:
-            with self.http.stream("POST", "chat/completions", content=body) as response:
+            exchange = self.http.stream("POST", "chat/completions", content=body, timeout=timeout)
+            with exchange as response:
                 if not response.is_success:
                     response.read()
                     raise Failure(response.text, response.status_code, retry_after(response))
@@ -1224,7 +1225,7 @@ class Printer:
         self._open_line = ""  # the kind of streamed text that the cursor stands in
 
     def __call__(self, kind: str, data: Any) -> None:
-        if kind == "message":
+        if kind == "message" and data["role"] in COLOURS:
             kind, data = data["role"], indented(data["content"], "  | ")
         elif kind == "call":
             values = (indented(str(value), "    ") for value in data["arguments"].values())
@@ -1345,10 +1346,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
     start_up = min(time.process_time(), flags.time_limit / 2)  # Python's own is on the clock too
-    started, flags.time_limit = time.monotonic() - start_up, flags.time_limit - start_up
-    names = ("workspace", "time_limit", "memory_limit", "max_attempts", "check", "source_only")
-    options = {name: getattr(flags, name) for name in names}
-    result = solve(task, client=client, ignore=filter(None, [flags.trajectory]), **options)
+    started = time.monotonic() - start_up
+    result = solve(
+        task,
+        workspace=flags.workspace,
+        client=client,
+        time_limit=flags.time_limit - start_up,
+        memory_limit=flags.memory_limit,
+        max_attempts=flags.max_attempts,
+        check=flags.check,
+        source_only=flags.source_only,
+        ignore=[flags.trajectory] if flags.trajectory else [],
+    )
     if result.status != "success":
         report("notice", f"{result.status}: {result.answer}")
     report("notice", f"Changed files: {', '.join(result.changed) or 'none'}")

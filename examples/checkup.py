@@ -71,19 +71,19 @@ def prompt_tokens(client: Client, messages: list[dict[str, Any]], *tools: Tool) 
 
 def check_context(client: Client) -> None:
     """Ollama cuts a long prompt without a word, so ask it; for other servers, send one."""
+    question = "context large enough"
     address = str(client.http.base_url).rstrip("/").removesuffix("/v1")
+    reported = local_ollama.context_length(address, client.model)
     long_prompt = [{"role": "user", "content": "word " * MIN_CONTEXT}]
     try:
-        seen = local_ollama.context_length(address, client.model) or prompt_tokens(
-            client, long_prompt
-        )
+        seen = reported or prompt_tokens(client, long_prompt)
     except AgentError as error:
-        return line("warn", "context large enough", f"{error} To fix it, {CONTEXT_FIX}")
+        return line("warn", question, f"{error} To fix it, {CONTEXT_FIX}")
     if not seen:
-        return line("skip", "context large enough", "the server reports no token counts")
+        return line("skip", question, "the server reports no token counts")
     if seen < MIN_CONTEXT:
-        return line("warn", "context large enough", f"only {seen:,} tokens fit; {CONTEXT_FIX}")
-    return line("ok", "context large enough", f"{seen:,} tokens fit")
+        return line("warn", question, f"only {seen:,} tokens fit; {CONTEXT_FIX}")
+    return line("ok", question, f"{seen:,} tokens fit")
 
 
 def check_reasoning(client: Client, field: str) -> None:

@@ -56,9 +56,12 @@ def code_act(
         agent.messages[-1]["content"] = reply  # the thinking has done its work
         if blocks := blocks_in(reply):
             return "\n\n".join(run_block(*block, python, shell) for block in blocks)
-        if any(f"```{language}" in FENCE.sub("", reply.lower()) for language in LANGUAGES):
+        prose = FENCE.sub("", reply.lower())
+        if any(f"```{language}" in prose for language in LANGUAGES):
             return BAD_FENCE
-        if objection := check(reply) if reply else "Now write code, or give your answer.":
+        if not reply:
+            return "Now write code, or give your answer."
+        if objection := check(reply):
             return objection
         if not rechecked:
             rechecked = True
