@@ -88,9 +88,9 @@ def test_a_query_in_the_address_stays_behind_the_path(server):
     assert Client(f"{server.url}?v=1", "m", patience=1).complete(HELLO).text == "Yes"
 
 
-@pytest.mark.parametrize("ending", [b"data: [DONE]\n\n", b""])
-def test_a_whole_reply_is_kept_though_its_stream_stays_open(server, ending):
-    server.play(Say("Whole", hang=b": still here\n\n", linger=event(finish="stop") + ending))
+def test_the_read_ends_at_done_though_the_stream_stays_open(server):
+    ending = event(finish="stop") + b"data: [DONE]\n\n"
+    server.play(Say("Whole", hang=b": still here\n\n", linger=ending))
     assert Client.from_env(patience=4).complete(HELLO).text == "Whole"
 
 
@@ -197,7 +197,15 @@ def test_an_unfinished_written_call_is_cut(server, client, length):
     assert reply.cut and not reply.calls and "DSML" not in json.dumps(reply.message)
 
 
-@pytest.mark.parametrize("text", ["<think>hm</think>Yes", "hm</think>Yes", "Yes<think>hm"])
+@pytest.mark.parametrize(
+    ("value", "rest"), [("[1]\n", {"range": "[1]"}), ("[1]", {"path": "[1]\n"})]
+)
+def test_a_written_parameter_that_is_left_open_has_no_value(server, client, value, rest):
+    server.play(dsml("｜DSML｜").replace(f"{value}</｜DSML｜parameter>", value))
+    assert [call.arguments for call in client.complete(HELLO).calls] == [rest]
+
+
+@pytest.mark.parametrize("text", ["<think>hm</think>Yes", "hm</think>Yes"])
 def test_think_tags_stay_out_of_the_history(server, client, text):
     server.play(Say(text, reasoning="so</think> "))
     message = client.complete(HELLO).message

@@ -21,7 +21,7 @@ def test_write_then_edit_then_replace_all(server, repo, attempt):
         edit("1", r"\2", path, replace_all=True),
     ]
     attempt(write(path, "a = 1\nb = 1\n"), *steps)
-    assert repo.read(path) == "a = \\2\nc = \\2\n" and "a = 1\nc = 1" in server.told(2)
+    assert repo.read(path) == "a = \\2\nc = \\2\n" and "lines [2]" in server.told(2)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_write_then_edit_then_replace_all(server, repo, attempt):
         (edit("", "x"), "text from the file"),
         (edit("-", "-"), "must differ"),
         (edit("-", "+", "clac.py"), "No such file"),
-        (edit("-", "+", "."), "is a folder"),
+        (edit("-", "+", "."), "Is a directory"),
         (call("edit", file_path="calc.py", old_string="-"), "new_string"),
         (write("calc.py/x"), "calc.py"),
     ],

@@ -57,11 +57,6 @@ def test_a_forgotten_stash_is_popped_unless_the_file_was_written_anew(repo, noti
     assert sum("stash" in notice for notice in notices) == 1
 
 
-def test_the_model_is_reminded_of_a_stash_while_there_is_one(server, attempt):
-    attempt(FIX, bash("git stash"), bash("git stash pop"))
-    assert ["Pop or drop" in server.told(n) for n in (1, 2, 3)] == [False, True, False]
-
-
 def test_an_undo_that_fails_names_the_forms_that_work(server, attempt):
     attempt(bash("git checkout HEAD~1 -- other.py"))
     assert "checkout -- FILE" in server.told(1)

@@ -99,7 +99,7 @@ def test_under_source_only_an_empty_patch_goes_back_at_no_cost(server, attempt):
     caches = bash("mkdir __pycache__ && touch __pycache__/calc.pyc")
     result = attempt(caches, *["I will fix it.", "DONE"] * 3, FIX, max_attempts=1, source_only=True)
     assert (result.status, result.changed) == ("success", ["calc.py"])
-    assert "No source file has changed" in server.told(3)
+    assert "No existing source file has changed" in server.told(3)
 
 
 def test_a_stray_script_is_no_fix(attempt):
