@@ -46,7 +46,7 @@ TIME_LIMIT = 600  # seconds: the contest's limit, like the next two
 MEMORY_LIMIT = 2048  # MiB
 MAX_BODY = 4 * 2**20  # bytes in a request
 MAX_TASK = 2**20  # bytes: the task is never trimmed
-MAX_FILE = 2**21  # bytes: a larger file is data, not source
+MAX_FILE = 2_000_000  # bytes: a larger file is data, not source
 MAX_WATCHED = 100  # files in a checkpoint: a fix has a handful
 MAX_OUTPUT = 16_000  # characters: later turns pay for them again
 MAX_CARRIED = 4_000  # characters of a cut thought: enough to go on from
@@ -146,7 +146,7 @@ class Agent:
             return self._think(question)
         counted = reply.usage["tokens_in"]
         if 0 < counted <= self._counted and not self._has_warned:
-            self._has_warned = True  # the history grew, but the count did not
+            self._has_warned = True  # the history grew, but its token count did not
             self.client.on_event("fault", "context")
             self.client.on_event("notice", CONTEXT_NOTICE)
         self._counted = counted
@@ -197,10 +197,10 @@ def shorten(messages: Messages, question: Json) -> Messages:
     spare = [n for n in range(1, len(turns)) if turns[n][-1] is not question]
     for n in spare[: len(spare) * 3 // 4]:
         turns[n] = []
-    if len(spare) == 1:  # halve its results, and when those are short, let it go
-        reply, *results = turns[spare[0]]
-        halved = [m | {"content": clip(m["content"], len(m["content"]) // 2)} for m in results]
-        turns[spare[0]] = [reply, *halved] if halved != results else []
+    if len(spare) == 1:  # halve it, and when it is short, let it go
+        turn = turns[spare[0]]
+        halved = [m | {"content": clip(m["content"], len(m["content"]) // 2)} for m in turn]
+        turns[spare[0]] = halved if halved != turn else []
     return sum(turns, [])
 
 
@@ -226,7 +226,6 @@ def is_looping(text: str) -> bool:
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 JSON_TYPES |= {list: "array", dict: "object"}
 COMMAND_SETTINGS = {
-    "TERM": "dumb",
     "LC_ALL": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
     "PYTHONUNBUFFERED": "1",  # or a time-out loses what was printed
     "OMP_NUM_THREADS": "2",  # a container sees every core
@@ -283,13 +282,14 @@ def schema_of(hint: Any) -> Json:
 
 
 def mend(value: Any, schema: Json) -> Any:
-    """The value in the wanted type: "[1, 9]" for a list, 5 for a string."""
+    """The value in the wanted type: "[1, 9]" for a list, 5.0 for an integer."""
     wanted = schema.get("type")
     if type(value) is str and wanted not in ("string", None):
         with suppress(ValueError):
             value = json.loads(value)
-    if type(value) is int and wanted in ("string", "number"):
-        value = str(value) if wanted == "string" else float(value)
+    for kind in (str, int, float):
+        if wanted == JSON_TYPES[kind] and type(value) in (int, float) and value % 1 == 0:
+            value = kind(value)
     has_wanted_type = wanted in (None, JSON_TYPES.get(type(value)))
     if not has_wanted_type or value not in schema.get("enum", [value]):
         raise ValueError(f"{value!r:.80} does not fit {schema}")
@@ -312,8 +312,7 @@ class Shell:
         self._folder = tempfile.TemporaryDirectory(prefix="agent-", ignore_cleanup_errors=True)
         self.scratch = Path(self._folder.name).resolve()
         self.workspace = Path(workspace).resolve()
-        self.env = project_environment(self.workspace)
-        self.env["TMPDIR"] = str(self.scratch)
+        self.env = project_environment(self.workspace) | {"TMPDIR": str(self.scratch)}
         self._shells: list[Process] = []
         self._kills = ""  # kept until the model has been told
         threading.Thread(target=self._guard_memory, args=[memory_limit], daemon=True).start()
@@ -446,7 +445,7 @@ def save(file: Path, data: bytes) -> None:
         with file.open("r+b") as stream:
             stream.truncate(stream.write(data))
     except BaseException:
-        with file.open("r+b") as stream:  # the old bytes still have their room
+        with file.open("r+b") as stream:  # the old bytes fit even on a full disk
             stream.truncate(stream.write(old))
         raise
 
@@ -456,13 +455,13 @@ def save(file: Path, data: bytes) -> None:
 # own words, so one rule judges a failure by its status and by whether it comes again. Only what
 # passes `assemble` is ever sent back, so a bad reply cannot spoil the conversation.
 
-DEFAULT_OPTIONS: Json = {  # the contest's; a refusal that names none drops the first
-    "reasoning_effort": "high",
-    "stream_options": {"include_usage": True},
-    "temperature": 0.2,
+DEFAULT_OPTIONS: Json = {  # the contest's; the last is dropped first
     "max_tokens": 4096,
+    "temperature": 0.2,
+    "stream_options": {"include_usage": True},
+    "reasoning_effort": "high",
 }
-REASONING_NAMES = {"reasoning", "reasoning_content"}  # a proxy may read the other one
+REASONING_NAMES = ("reasoning", "reasoning_content")  # both are sent back
 SIGNED_FIELDS = ("extra_content", "reasoning_details")  # Gemini's and OpenRouter's
 BROKEN_OFF = r"insufficient|abort|error|content_filter"  # finish reasons
 NO_CONNECTION, BAD_REPLY, STALL = 0, 200, 408  # for failures that have no status
@@ -545,7 +544,7 @@ class Client:
             }
             request = without(self._refused, request | self.options | options)
             try:
-                reply = self._send(request, stall=self.patience / 8 * 2 ** failed[STALL])
+                reply = self._send(request, self.patience / 8 * 2 ** failed[STALL])
                 break
             except Failure as failure:
                 failed[failure.status] += 1
@@ -583,7 +582,7 @@ class Client:
         except httpx.TimeoutException:
             raise Failure(f"No progress for {stall:.0f} s", STALL) from None
         except (httpx.HTTPError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise Failure(repr(error)) from None  # or JSON of another shape
+            raise Failure(repr(error)) from None  # also unreadable JSON
 
     def _listen(self, deltas: Iterable[Json], stall: float) -> Json:
         """Add the pieces up, and show them as they come."""
@@ -597,8 +596,8 @@ class Client:
                     last_progress = time.monotonic()
                     is_more = name in whole and isinstance(piece, str | list)
                     whole[name] = whole[name] + piece if is_more else piece
-                if piece and name in ("content", self._reasoning_name):
-                    self.on_event("text" if name == "content" else "thinking", piece)
+                    if name in ("content", self._reasoning_name):
+                        self.on_event("text" if name == "content" else "thinking", piece)
             if time.monotonic() - last_progress > stall:
                 raise httpx.ReadTimeout("only keep-alives")
         return whole
@@ -608,13 +607,13 @@ class Client:
         self.on_event("fault", "server")
         words, status = self._words(failure), failure.status
         is_start = not self.usage["turns"]
-        is_repeat = failed[status] > 1  # a stray one changes nothing
+        is_repeat = failed[status] > 1  # act only on a second failure
         if status == 413 or is_repeat and status != 429 and re.search(OVERFLOW, failure.text):
             raise TooLarge(f"The request is too large ({words})")
         if is_repeat and status in (400, 422):
-            for suspect in self._suspects(words, request):
-                self.on_event("notice", f"{words}. Trying without {suspect}.")
-                self._refused.add(suspect)
+            if suspects := self._suspects(words, request):
+                self.on_event("notice", f"{words}. Trying without {suspects[0]}.")
+                self._refused.add(suspects[0])
                 return
             if not is_start and failed[status] > 3:  # maybe an overflow
                 raise TooLarge(words)
@@ -634,8 +633,8 @@ class Client:
         options = list(without({"model", "messages", "stream", "tools"}, request))
         named = [name for name in options if name in words]
         if not self.usage["turns"]:
-            return named + options
-        sent = REASONING_NAMES & set().union(*request["messages"])
+            return named + options[::-1]
+        sent = set().union(*request["messages"]).intersection(REASONING_NAMES)
         return [*named, *sent - {self._reasoning_name}]
 
     def _words(self, failure: Failure) -> str:
@@ -650,7 +649,7 @@ class Client:
             words = f"HTTP {failure.status}: {words}"
         for sign, fix in FIXES.items():
             if not self.usage["turns"] and re.search(sign, words):
-                return f"{words}. {fix.format(model=self.model, url=self.base_url)}"
+                return f"{words}. {fix.format(model=self.model, url=self.http.base_url)}"
         return words
 
     def hide_key(self, text: str) -> str:
@@ -664,7 +663,7 @@ def connect(base_url: str, key: str) -> httpx.Client:
     if not re.match(r"(?i)https?://[^/]", address):
         raise AgentError(f"Set OPENAI_BASE_URL to an http:// or https:// URL, not {base_url!r}.")
     local = re.match(r"\w+://(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)", address)
-    if not re.fullmatch("[ -~]*" if local else "[ -~]+", key):
+    if not re.fullmatch("[ -~]*" if local else "[ -~]+", key):  # printable ASCII
         raise AgentError("Set OPENAI_API_KEY: it is missing, or has an odd character.")
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key or 'none'}"}
     try:
@@ -694,7 +693,7 @@ def deltas_in(chunks: Iterable[bytes]) -> Iterator[Json]:
                 yield delta_of(value)
             elif name not in (b"", b"data", b"event", b"id", b"retry"):
                 unstreamed += line
-        yield {}  # lets the listener look at its watch
+        yield {}  # so that a stall is noticed
     if unstreamed:
         yield delta_of(unstreamed)
 
@@ -717,8 +716,9 @@ def assemble(whole: Json, request: Json, reasoning_name: str) -> Reply:
     finish = whole.get("finish", "error")
     if "refusal" in whole or re.search(BROKEN_OFF, finish):
         raise Failure(f"The reply broke off or was refused: {whole.get('refusal', finish)}")
-    *thoughts, text = re.split("</?think>", whole.get("content", ""))
-    reasoning = whole.get(reasoning_name, "").replace("</think>", "") + "".join(thoughts)
+    thought, _, text = whole.get("content", "").rpartition("</think>")
+    text, _, unclosed = text.partition("<think>")
+    reasoning = re.sub("</?think>", "", whole.get(reasoning_name, "") + thought + unclosed)
     entries = streamed_calls(whole.get("tool_calls", []))
     if not entries:
         text, entries = written_calls(text, request.get("tools", []))
@@ -744,7 +744,7 @@ def assemble(whole: Json, request: Json, reasoning_name: str) -> Reply:
     return Reply(text.strip(), reasoning, calls, cut, message, usage)
 
 
-def token_counts(usage: Json) -> dict[str, int]:
+def token_counts(usage: Json) -> Json:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return {
         "tokens_in": int(usage.get("prompt_tokens") or 0),
@@ -786,9 +786,10 @@ def written_calls(text: str, tools: list[Json]) -> tuple[str, list[Json]]:
     if calls := [call for call in found if call and call.get("name") in names]:
         return "", [{"name": c["name"], "json": json.dumps(c.get("arguments"))} for c in calls]
 
-    for name, body in re.findall(f'(?s)<{DSML}invoke name="(.*?)">(.*?(?:invoke>|$))', text):
-        arguments = dict(re.findall(f'name="([^"]*)"[^>]*>([^｜]*)</{DSML}parameter>', body))
-        calls.append({"name": name, "json": json.dumps(arguments) if "invoke>" in body else "cut"})
+    for invoke in re.split(f'<{DSML}invoke name="', text)[1:]:
+        pairs = re.findall(f'name="([^"]*)"[^>]*>([^｜]*)</{DSML}parameter>', invoke)
+        written = json.dumps(dict(pairs)) if "invoke>" in invoke else "cut"
+        calls.append({"name": invoke.split('"')[0], "json": written})
     return re.split(f"</?{DSML}", text)[0], calls
 
 
@@ -842,7 +843,7 @@ for word; do [[ $word =~ ^(HEAD|-[a-z]*[afu][a-z]*|--all|--incl.*)$ ]] || undo+=
 git "${undo[@]}" || fail
 """
 # Below the top, a folder named test is often shipped code, like django/test.
-TEST = re.compile(r"(^|/)tests/|^test(ing)?/|/test(ing)?/(.*/)?test_")
+TEST = re.compile(r"(^|/)tests/|^(src/)?test(ing)?/|/test(ing)?/(.*/)?test_")
 COMPILE = """import sys; sys.tracebacklimit = 0
 compile(sys.stdin.buffer.read(), sys.argv[1], "exec")"""
 
@@ -879,11 +880,12 @@ class Patch:
         return subprocess.run(["env", *command], input=stdin, capture_output=True, **place)
 
     def git_list(self, command: str) -> list[str]:
-        done = self.run(shutil.which("git"), "--git-dir", self.private, *command.split(), "-z")
+        git = shutil.which("git") or "git"  # the real one, not the script
+        done = self.run(git, "--git-dir", self.private, *command.split(), "-z")
         return os.fsdecode(done.stdout).split("\0")[:-1]
 
     def untracked(self) -> dict[str, float]:
-        """When each was last written, which tells of an edit with no reading."""
+        """When each was last written: a new time means an edit."""
         times = {}
         for name in self.git_list("ls-files -o --exclude-standard -x __pycache__"):
             with suppress(OSError):
@@ -897,9 +899,9 @@ class Patch:
         times = self.untracked()
         added = times.keys() - self.found - self.ignored
         edited = {row[2] for row in rows}.union(dict(self.found.items() - times.items()))
-        is_whole = self.found.keys() <= times.keys()  # else one may be the user's, moved
+        is_whole = self.found.keys() <= times.keys()  # else one may be renamed
         self.made = {name for name in added if is_whole and times[name] >= self.started}
-        if self.source_only:  # one binary file can make a grader reverse the patch
+        if self.source_only:  # a binary file can make the grader undo the patch
             self.litter = {name for lines, _, name in rows if lines == "-"}
             self.litter.update(filter(self.is_litter, self.made))
         edited -= self.litter | self.ignored
@@ -916,26 +918,26 @@ class Patch:
         """Remember the patch if it is sound."""
         if self.in_git:
             self.survey()
-        before, self.contents = self.contents, {}
+        contents = Json()
         for name in self.files[:MAX_WATCHED]:
             file = self.root / name
             with suppress(OSError):
                 if not os.path.lexists(file):
-                    self.contents[name] = None
+                    contents[name] = None
                 elif not file.is_symlink() and file.stat().st_size <= MAX_FILE:
-                    self.contents[name] = file.read_bytes()
-        if self.contents != before:
+                    contents[name] = file.read_bytes()
+        if contents != self.contents:
+            self.errors = "".join(map(self.new_syntax_error, contents, contents.values()))
+            self.contents = contents  # last, in case the alarm rings
             self.on_event("patch", self.files)
-            self.errors = "".join(map(self.new_syntax_error, self.contents))
-        if self.has_fix and not self.errors:
-            self.sound = self.contents
+        if contents and self.has_fix and not self.errors:
+            self.sound = contents
 
-    def new_syntax_error(self, name: str) -> str:
+    def new_syntax_error(self, name: str, source: bytes | None) -> str:
         """Ask the project's Python, which may be years older than ours."""
-        source = self.contents[name]
         if not (source and name.endswith(".py")):
             return ""
-        python = "python" if shutil.which("python", path=self.shell.env["PATH"]) else "python3"
+        python = shutil.which("python", path=self.shell.env["PATH"]) or "python3"
         command = [python, "-S", "-Wignore", "-c", COMPILE, name]
         after = self.run(*command, stdin=source)
         if not after.returncode:
@@ -1023,9 +1025,9 @@ def solve(
         clean_up.callback(shutil.rmtree, patch.private, ignore_errors=True)
         result = job.run(task)
         shell.close()  # first, so that no command writes behind the clean-up
-        if not result.ok:
-            client.on_event("notice", f"{result.status}: {result.answer}")
         patch.hand_in(result.ok)
+    if not result.ok:
+        client.on_event("notice", f"{result.status}: {result.answer}")
     result.changed = sorted(patch.files or patch.litter)
     has_outcome = bool(result.changed) if patch.in_git else result.ok
     result.ok = has_outcome and not job.is_refused and (result.ok or not check)
@@ -1053,14 +1055,14 @@ class Job:
         for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 clean_up.callback(signal.signal, number, signal.signal(number, self.ring))
-        # It rings again and again, since Python ignores an exception in a finaliser.
+        # It repeats, since an exception raised during __del__ is lost.
         signal.setitimer(signal.ITIMER_REAL, max(self.seconds_left(), 0.001), 0.1)
         clean_up.callback(signal.setitimer, signal.ITIMER_REAL, 0)
 
     def ring(self, number: int, frame: object) -> None:
-        if self.is_running and number == signal.SIGALRM:
-            raise Stop("timeout", "The time is up.")
         if self.is_running:
+            if number == signal.SIGALRM:
+                raise Stop("timeout", "The time is up.")
             raise Stop("interrupted", f"Stopped by {signal.Signals(number).name}.")
 
     def run(self, issue: str) -> Result:
@@ -1107,7 +1109,7 @@ class Job:
         code = re.sub(PROSE, lambda text: "" if " " in text[0] else text[0].strip("'\""), command)
         if self.patch.source_only and re.search(HUNT, code):
             raise PermissionError(HUNT_NOTE)
-        return self.run_in_time(command, timeout)[0] or "(no output)"
+        return self.run_in_time(command, timeout or 60)[0] or "(no output)"
 
     def footer(self) -> str:
         """Tell of syntax errors and the time."""
@@ -1134,7 +1136,7 @@ class Job:
         if self.patch.source_only and not (self.patch.has_fix or insists):
             return NO_FIX_NOTE
 
-        output, has_failed = self.run_in_time(self.check, self.time_limit)
+        output, has_failed = self.run_in_time(self.check or "true", self.time_limit)
         if not (has_failed or self.patch.errors):
             return ""
         self.attempts_left -= 1
@@ -1203,7 +1205,7 @@ def confirm(folder: str | Path) -> bool:
 
 def positive(text: str) -> int:
     if not 0 < int(text) < 10**8:
-        raise ValueError(text)
+        raise ValueError
     return int(text)
 
 
@@ -1228,7 +1230,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--time-limit", type=positive, default=TIME_LIMIT, metavar="SECONDS")
     add("--memory-limit", type=positive, default=MEMORY_LIMIT, metavar="MIB")
     add("--max-attempts", type=positive, default=MAX_ATTEMPTS)
-    add("--check", default="", help="a command that must pass")
+    add("--check", help="a command that must pass")
     add("--source-only", action="store_true", help="keep new tests and binary files out")
     add("--yes", action="store_true", help="do not ask before running commands")
     add("--trajectory", default="", help="append the run to this file")
@@ -1247,17 +1249,15 @@ def read_task(flags: argparse.Namespace) -> str:
 
 def recorder(path: str) -> OnEvent:
     """Print the run, and append it to a file as it goes."""
-    show, previous = Printer(), ""
+    show = Printer()
     open(path, "a").close()  # a bad path is reported before the run
 
     def on_event(kind: str, data: Any) -> None:
-        nonlocal previous
-        show(kind, data)
-        # Messages hold the pieces whole, but a thought may never become one.
-        if kind not in ("text", "call") and not kind == previous == "thinking":
+        # Pieces come again as whole messages, so only a thought's start is kept.
+        if kind not in ("text", "call", show._streaming):
             with suppress(OSError), open(path, "a") as log:  # the disk may be full
                 print(json.dumps({"event": kind, "time": time.time(), "data": data}), file=log)
-        previous = kind
+        show(kind, data)
 
     return on_event
 

@@ -205,7 +205,7 @@ def test_a_written_parameter_that_is_left_open_has_no_value(server, client, valu
     assert [call.arguments for call in client.complete(HELLO).calls] == [rest]
 
 
-@pytest.mark.parametrize("text", ["<think>hm</think>Yes", "hm</think>Yes"])
+@pytest.mark.parametrize("text", ["<think>hm</think>Yes", "hm</think>Yes", "Yes<think>hm"])
 def test_think_tags_stay_out_of_the_history(server, client, text):
     server.play(Say(text, reasoning="so</think> "))
     message = client.complete(HELLO).message
@@ -233,6 +233,18 @@ def test_an_option_that_is_refused_twice_is_dropped_for_good(server, client, wor
     client.complete(HELLO)
     assert [gone in request for request in server.requests] == [True, True, False, False]
     assert server.requests[0].keys() - server.requests[-1].keys() == {gone}
+
+
+def test_an_unexplained_refusal_drops_the_users_option_before_the_defaults(server):
+    server.play(*[Raw(400, "Bad request")] * 2)
+    Client.from_env(options={"top_k": 5}).complete(HELLO)
+    assert server.requests[0].keys() - server.requests[-1].keys() == {"top_k"}
+
+
+def test_the_advice_leaves_out_the_query_which_may_hold_a_key(server):
+    with pytest.raises(AgentError, match="OPENAI_BASE_URL") as error:
+        Client(f"{server.url}/wrong?key=secret", "m").complete(HELLO)
+    assert "secret" not in str(error.value)
 
 
 @pytest.mark.parametrize("status", [400, 402, 403, 404, 422, 500])
@@ -371,7 +383,8 @@ def test_a_blank_reply_is_followed_by_a_pause(server, waits):
     assert Client.from_env().complete(HELLO).text == "" and waits == [3]
 
 
-def test_a_call_that_was_only_thought_about_is_not_run(server, client):
-    server.play(f"<think>{dsml('｜DSML｜')} No, better not.</think>Done")
+@pytest.mark.parametrize("form", ["<think>%s No, better not.</think>Done", "Done<think>%s Or"])
+def test_a_call_that_was_only_thought_about_is_not_run(server, client, form):
+    server.play(form % dsml("｜DSML｜"))
     reply = client.complete(HELLO)
     assert (reply.text, reply.calls, reply.cut) == ("Done", [], False)

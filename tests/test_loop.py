@@ -167,7 +167,7 @@ GOOD = {"size": "s", "counts": [1, 2], "label": "7"}
         {"arguments": GOOD},
         {"input": json.dumps(GOOD)},
         GOOD | {"counts": "[1, 2]"},
-        GOOD | {"counts": ["1", 2]},
+        GOOD | {"counts": ["1", 2.0]},
         GOOD | {"label": 7, "gift": "false", "prices": None},
         GOOD | {"description": "a remark that some models add"},
     ],

@@ -1,7 +1,9 @@
 """What a run hands in."""
 
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 from scripted import bash
@@ -61,6 +63,19 @@ def test_a_broken_scratch_file_does_not_cost_the_only_fix(repo, attempt):
     assert repo.read("calc.py") == FIXED
 
 
+def test_a_file_too_large_to_watch_does_not_replace_the_sound_patch(repo, attempt):
+    repo.write({"data.txt": "x" * 3_000_000})
+    attempt(FIX, bash("echo >> data.txt"), REVERT, STOP)
+    assert repo.read("calc.py") == FIXED
+
+
+def test_a_signal_during_the_checkpoint_does_not_make_a_broken_patch_sound(repo, attempt):
+    interrupt_once = f"grep -q broken calc.py && mkdir .venv/once && kill {os.getpid()} && sleep 9"
+    python = f'#!/bin/sh\n{interrupt_once}\nexec {sys.executable} "$@"'
+    repo.commit({".venv/bin/python": python})
+    assert attempt(FIX, BREAK).status == "interrupted" and repo.read("calc.py") == FIXED
+
+
 def test_a_finished_run_never_goes_back(repo, attempt):
     assert attempt(FIX, REVERT).changed == [] and repo.read("calc.py") == BUGGY
 
@@ -114,7 +129,8 @@ def test_source_only_removes_litter_on_every_way_out(repo, notices, attempt, end
 
 def test_a_new_module_in_a_shipped_package_named_test_stays(repo, attempt):
     repo.commit({"pkg/__init__.py": "", "pkg/test/__init__.py": ""})
-    new = bash("mkdir testing; touch pkg/test/utils.py pkg/test/test_utils.py testing/utils.py")
+    files = "pkg/test/utils.py pkg/test/test_utils.py testing/utils.py src/test/CalcTest.java"
+    new = bash(f"mkdir -p testing src/test; touch {files}")
     assert attempt(new, FIX, source_only=True).changed == ["calc.py", "pkg/test/utils.py"]
 
 
@@ -164,6 +180,14 @@ def test_outside_git_changes_are_said_to_be_untracked(repo, tmp_path, notices, a
     result = attempt(FIX, workspace=tmp_path / folder, source_only=True)
     assert (result.status, result.ok) == ("success", True) and "not tracked" in notices[-1]
     assert (tmp_path / folder / "calc.py").read_text() == FIXED
+
+
+def test_a_machine_without_git_is_like_a_folder_outside_it(repo, tmp_path, attempt, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    for program in ("bash", "env", "rm"):
+        (tmp_path / "bin" / program).symlink_to(shutil.which(program))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert attempt(FIX, source_only=True).ok and repo.read("calc.py") == FIXED
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")

@@ -167,6 +167,17 @@ def test_a_long_timeout_cannot_spend_all_the_time(server, attempt):
     assert result.status == "success" and "timed out" in server.told(1)
 
 
+def test_a_timeout_of_zero_means_the_default(server, attempt):
+    attempt(bash("sleep 1.5; echo finished", timeout=0))
+    assert server.told(1).startswith("finished")
+
+
+def test_a_client_that_has_worked_before_starts_afresh(server, attempt):
+    attempt(*(bash(f"echo {n}") for n in range(13)))
+    attempt(bash("ls"))
+    assert "edit now" not in server.told(-1) + server.told(-2)
+
+
 def test_a_server_that_refuses_us_is_no_success_even_with_a_patch(attempt):
     result = attempt(FIX, then=itertools.repeat(Raw(413)))
     assert (result.status, result.ok, result.changed) == ("failed", False, ["calc.py"])
