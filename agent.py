@@ -44,13 +44,13 @@ __all__ += ["Printer", "confirm", "option", "positive", "printable"]
 
 TIME_LIMIT = 600  # seconds: the contest's limit, like the next two
 MEMORY_LIMIT = 2048  # MiB
-MAX_BODY = 4 * 2**20  # bytes in a request
+MAX_BODY = 2**22  # bytes in a request: 4 MiB
 MAX_TASK = 2**20  # bytes: the task is never trimmed
 MAX_FILE = 2_000_000  # bytes: a larger file is data, not source
 MAX_WATCHED = 100  # files in a checkpoint: a fix has a handful
 MAX_OUTPUT = 16_000  # characters: later turns pay for them again
 MAX_CARRIED = 4_000  # characters of a cut thought: enough to go on from
-MAX_SHOWN = 2_000  # bytes: such a file costs less to show than to ask for
+MAX_SHOWN = 2_000  # characters: cheaper to show than to ask for
 MAX_ATTEMPTS = 3  # answers that may fail the checks
 READING_TURNS = 12  # good runs have made an edit by then
 IDLE_WARNING = 3  # turns with nothing new: two may be a second look
@@ -105,10 +105,9 @@ class Agent:
             self._add("system", self.system)
 
     def run(self, task: str) -> Result:
-        """Work until the model answers. Call it again to continue."""
+        """Work until the model answers. A second call continues."""
         question = self._say(task)
-        seen = set()
-        idle = 0
+        seen, idle = set(), 0
         for _ in range(self.max_turns):
             reply = self._think(question)
             outcomes = [self._act(call) for call in reply.calls]
@@ -128,7 +127,7 @@ class Agent:
                 feedback += f"\n{IDLE_NOTE}"
             if not reply.calls:
                 self._say(feedback + self.footer())
-            elif feedback:  # it is still the model's turn, so no user may speak
+            elif feedback:  # no user may speak in the model's turn
                 self.messages[-1]["content"] += f"\n{feedback}"
                 self.client.on_event("notice", feedback)
         return Result("failed", f"No answer in {self.max_turns} turns.")
@@ -155,7 +154,7 @@ class Agent:
         return reply
 
     def _act(self, call: Call) -> str:
-        """Run one call. Whatever a tool raises is text for the model."""
+        """Whatever a tool raises is text for the model."""
         self.client.on_event("call", vars(call))
         tools = {tool.schema["name"]: tool for tool in self.tools}
         try:
@@ -205,7 +204,7 @@ def shorten(messages: Messages, question: Json) -> Messages:
 
 
 def cut_note(reply: Reply) -> str:
-    """Hand a cut thought back as text, since a gateway may drop the reasoning."""
+    """A cut thought goes back as text: a gateway may drop reasoning."""
     thought = reply.reasoning + reply.text
     if reply.calls or not thought or is_looping(thought):
         return CUT_NOTE
@@ -306,7 +305,7 @@ def clip(text: str, limit: int = MAX_OUTPUT) -> str:
 
 
 class Shell:
-    """Runs each command in a fresh bash, in a session of its own."""
+    """Each command gets a fresh bash and its own session."""
 
     def __init__(self, workspace: str | Path = ".", memory_limit: int = MEMORY_LIMIT) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="agent-", ignore_cleanup_errors=True)
@@ -361,22 +360,22 @@ class Shell:
 
 
 def capture(pipe: IO[bytes], output: bytearray) -> None:
-    """Read to the end, and hold on to no more than `clip` needs."""
+    """Read to the end, keeping only what `clip` needs."""
     with pipe:
-        while chunk := os.read(pipe.fileno(), 2**16):
+        while chunk := os.read(pipe.fileno(), 65536):
             output += chunk
             del output[4 * MAX_OUTPUT : -4 * MAX_OUTPUT]
 
 
 def kill_sessions(shells: list[Process]) -> None:
-    for _ in range(3):  # one may start another while it is being looked for
+    for _ in range(3):  # one may have started another meanwhile
         for pid in processes_of(shells):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
 
 def processes_of(shells: list[Process]) -> list[int]:
-    """Found by session, since `timeout` and job control leave the process group."""
+    """Found by session, since `timeout` leaves the process group."""
     on_linux = sys.platform == "linux"  # slim images have no `ps`
     sessions = {}
     for name in os.listdir("/proc") if on_linux else subprocess.getoutput("ps -Ao pid=").split():
@@ -455,12 +454,8 @@ def save(file: Path, data: bytes) -> None:
 # own words, so one rule judges a failure by its status and by whether it comes again. Only what
 # passes `assemble` is ever sent back, so a bad reply cannot spoil the conversation.
 
-DEFAULT_OPTIONS: Json = {  # the contest's; the last is dropped first
-    "max_tokens": 4096,
-    "temperature": 0.2,
-    "stream_options": {"include_usage": True},
-    "reasoning_effort": "high",
-}
+DEFAULT_OPTIONS: Json = {"max_tokens": 4096, "temperature": 0.2}  # the contest's
+DEFAULT_OPTIONS |= {"stream_options": {"include_usage": True}, "reasoning_effort": "high"}
 REASONING_NAMES = ("reasoning", "reasoning_content")  # both are sent back
 SIGNED_FIELDS = ("extra_content", "reasoning_details")  # Gemini's and OpenRouter's
 BROKEN_OFF = r"insufficient|abort|error|content_filter"  # finish reasons
@@ -577,7 +572,7 @@ class Client:
                     raise Failure(got.text, status, int(wait) if wait.isdecimal() else 5)
                 whole = self._listen(deltas_in(got.iter_bytes()), stall)
             return assemble(whole, request, self._reasoning_name)
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise Failure(f"Cannot connect: {error}", NO_CONNECTION) from None
         except httpx.TimeoutException:
             raise Failure(f"No progress for {stall:.0f} s", STALL) from None
@@ -633,7 +628,7 @@ class Client:
         options = list(without({"model", "messages", "stream", "tools"}, request))
         named = [name for name in options if name in words]
         if not self.usage["turns"]:
-            return named + options[::-1]
+            return named + options[::-1]  # the user's own go first
         sent = set().union(*request["messages"]).intersection(REASONING_NAMES)
         return [*named, *sent - {self._reasoning_name}]
 
@@ -754,7 +749,7 @@ def token_counts(usage: Json) -> Json:
 
 
 def streamed_calls(fragments: list[Json]) -> list[Json]:
-    """Calls come in pieces by index, or whole, and then maybe all under one index."""
+    """Calls come in pieces by index, or whole under any index."""
     calls: list[Json] = []
     for fragment in fragments:
         part = fragment | (fragment.get("function") or {})
@@ -770,7 +765,7 @@ def streamed_calls(fragments: list[Json]) -> list[Json]:
 
 
 def parse_object(text: str) -> Json | None:
-    """A JSON object, even if it was encoded twice, or None if it is broken."""
+    """A JSON object, even if encoded twice, or None if broken."""
     with suppress(ValueError):
         value = json.loads(text, strict=False)  # models put raw newlines in strings
         value = parse_object(value) if type(value) is str else value
@@ -987,9 +982,13 @@ tests; some may fail already or encode the bug. End with a short summary and a l
 NOT_DONE_NOTE = "No tool was called. To act, send the call alone. If all is finished, reply DONE."
 NO_FIX_NOTE = "No existing source file has changed. Call the edit tool to make the fix."
 HUNT_NOTE = "not run: the rules forbid fetching or searching elsewhere. Work from the workspace."
+RUNNERS = {  # files that mark a project without pytest
+    "tests/runtests.py": "python tests/runtests.py LABEL",
+    "sympy/abc.py": "python -c \"import sympy; sympy.test('PATH')\"",
+}
 DONE = r"(?im)^[*`# ]*DONE[*`.! ]*\Z"
 PROSE = r"""(?s)<<-? ?['"]?(\w+).*?\n\s*\1\b|"[^"]*"|'[^']*'"""  # here-documents and quotes
-HUNT = (  # ways to a later release, and with it the ready fix
+HUNT = (  # ways to a later release and its ready fix
     r"\bpip[\d.]* (-\S+ )*(download|index|install(?!( -\S+)* \.))"
     r"|\b(conda|\w*mamba|apt|apt-get|npm) (install|create|search|download|source|view|pack)\b"
     r"|\b(curl|wget|git clone) [^;&|\n]*://(?!localhost|127\.)"
@@ -1014,7 +1013,7 @@ def solve(
     source_only: bool = False,
     ignore: Iterable[str | Path] = (),  # files that are no part of the patch
 ) -> Result:
-    """Resolve an issue. Call it in the main thread, since its clock is a signal."""
+    """Resolve an issue. Only in the main thread: its clock is a signal."""
     client = client or Client.from_env(patience=time_limit)
     shell = Shell(workspace, memory_limit)
     ignored = {os.path.relpath(Path(file).resolve(), shell.workspace) for file in ignore}
@@ -1024,7 +1023,7 @@ def solve(
         job.set_alarm(clean_up)
         clean_up.callback(shutil.rmtree, patch.private, ignore_errors=True)
         result = job.run(task)
-        shell.close()  # first, so that no command writes behind the clean-up
+        shell.close()  # first, so that no command still writes
         patch.hand_in(result.ok)
     if not result.ok:
         client.on_event("notice", f"{result.status}: {result.answer}")
@@ -1038,7 +1037,7 @@ def solve(
 
 @dataclass
 class Job:
-    """One issue: what the model is told, and what its answer must pass."""
+    """What the model is told, and what its answer must pass."""
 
     client: Client
     patch: Patch
@@ -1051,7 +1050,7 @@ class Job:
     answer = ""
 
     def set_alarm(self, clean_up: ExitStack) -> None:
-        """The deadline and the signals raise `Stop`, wherever the job is waiting."""
+        """The deadline and signals raise `Stop` wherever the job waits."""
         for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 clean_up.callback(signal.signal, number, signal.signal(number, self.ring))
@@ -1083,7 +1082,7 @@ class Job:
             self.is_running = False
 
     def prompt(self, issue: str) -> str:
-        files = "".join(itertools.islice(self.small_files_named_in(issue), 2))
+        files = "".join(itertools.islice(self.head_start(issue), 3))
         text = TASK_PROMPT.format(issue=issue, files=files, seconds=self.seconds_left())
         if cap := self.client.options["max_tokens"]:
             text += f"\n- A reply is cut at {cap} tokens, thinking included."
@@ -1095,10 +1094,12 @@ class Job:
             text += "\n- Read AGENTS.md first."
         return text
 
-    def small_files_named_in(self, issue: str) -> Iterator[str]:
-        """Small models edit before they read. Both a/b.py and a.b.c name a/b.py."""
+    def head_start(self, issue: str) -> Iterator[str]:
+        """How to run tests, and small files that the issue names as a/b.py or a.b.c."""
         names = re.findall(r"\b([\w.-]+)\.\w", issue.replace("/", "."))
         for name in self.patch.git_list("ls-files"):
+            if name in RUNNERS:
+                yield f"Run tests with: {RUNNERS[name]}\n"
             if name.rpartition(".")[0].replace("/", ".") in names:
                 with suppress(OSError), open(self.patch.root / name, errors="replace") as file:
                     if len(text := file.read(MAX_SHOWN)) < MAX_SHOWN:
@@ -1140,10 +1141,9 @@ class Job:
         if not (has_failed or self.patch.errors):
             return ""
         self.attempts_left -= 1
-        problem = "The check fails." if has_failed else "A changed file does not compile."
         if self.attempts_left <= 0:
-            raise Stop("max_attempts", problem)
-        return f"{problem}\n{output}"
+            raise Stop("max_attempts", "A changed file does not compile, or the check fails.")
+        return f"The patch fails its checks.\n{output}"
 
     def seconds_left(self) -> float:
         spare = 1 + self.time_limit / 20  # for Python's start and the clean-up
@@ -1204,7 +1204,7 @@ def confirm(folder: str | Path) -> bool:
 
 
 def positive(text: str) -> int:
-    if not 0 < int(text) < 10**8:
+    if not 0 < int(text) < 1e8:
         raise ValueError
     return int(text)
 
@@ -1221,7 +1221,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Resolve an issue and leave a patch.")
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--task-file", help="the issue in UTF-8; - for stdin")
-    task.add_argument("--task", help="the issue itself")
+    task.add_argument("--task")
     add = parser.add_argument
     add("--workspace", default=".", help="where to work (default: here)")
     add("--base-url", help="default: OPENAI_BASE_URL")

@@ -66,6 +66,16 @@ def test_a_small_tracked_file_that_the_issue_names_is_shown(server, repo, attemp
     assert ("marker" in server.told(0)) == shown
 
 
+@pytest.mark.parametrize(
+    ("file", "runner"), [("tests/runtests.py", "runtests.py LABEL"), ("sympy/abc.py", "sympy.test")]
+)
+def test_a_test_runner_is_named_only_where_it_is(server, repo, attempt, file, runner):
+    attempt("DONE")
+    repo.commit({file: ""})
+    attempt("DONE")
+    assert "Run tests" not in server.told(0) and runner in server.told(1)
+
+
 HUNTS = [
     "pip download calc --no-deps",
     "cd /tmp && python -m pip install -t x 'calc==9'",
