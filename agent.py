@@ -1045,8 +1045,7 @@ class Job:
     check: str
     attempts_left: int
     started: float
-    is_running = False
-    is_refused = False
+    is_running = is_refused = False
     answer = ""
 
     def set_alarm(self, clean_up: ExitStack) -> None:
@@ -1106,7 +1105,8 @@ class Job:
                         yield f'<file path="{name}">\n{text}</file>\n'
 
     def bash(self, command: str, timeout: float = 60) -> str:
-        """Run a command in a fresh shell, also to read files. timeout: seconds, default 60."""
+        """Run a command in a fresh shell in the workspace. Also for reading files.
+        timeout: seconds, default 60."""
         code = re.sub(PROSE, lambda text: "" if " " in text[0] else text[0].strip("'\""), command)
         if self.patch.source_only and re.search(HUNT, code):
             raise PermissionError(HUNT_NOTE)
