@@ -811,8 +811,7 @@ own update-ref --no-deref HEAD "$(git rev-parse HEAD)"
 own update-index --really-refresh
 own -c user.name=User -c user.email=user commit --no-gpg-sign -am "Uncommitted work"
 { echo '#!/usr/bin/env bash'; declare -p private real_git top git_dir; echo "$2"; } >"$private/git"
-chmod +x "$private/git"
-"""
+chmod +x "$private"/git"""
 GIT_SCRIPT = r"""
 while [[ $1 == -* ]]; do
   case $1 in -C | -c | --git-dir | --work-tree) flags+=("$1"); shift ;; esac
@@ -833,7 +832,8 @@ reading+='|describe|shortlog|merge-base|archive|branch|tag|reflog|version|config
 # An undo goes back to HEAD, and spares the user's untracked files.
 for word; do [[ $word =~ ^(HEAD|-[a-z]*[afu][a-z]*|--all|--incl.*)$ ]] || undo+=("$word"); done
 [[ $1 == checkout ]] && undo[0]=restore
-[[ ${undo[*]} =~ ^(stash|restore|apply|reset\ --hard$) ]] || fail "Refused: edits stay unstaged. "
+undoing='^(stash|restore|apply|reset --hard$)( |$)'
+[[ ${undo[*]} =~ $undoing ]] || fail "Refused: edits stay unstaged. "
 [[ $2 == pop && -z $(git stash list) ]] || sleep 1  # a .pyc misses a change within a second
 git "${undo[@]}" || fail
 """
@@ -1104,7 +1104,7 @@ class Job:
                     if len(text := file.read(MAX_SHOWN)) < MAX_SHOWN:
                         yield f'<file path="{name}">\n{text}</file>\n'
 
-    def bash(self, command: str, timeout: float = 60) -> str:
+    def bash(self, command: str, timeout: float = 0) -> str:
         """Run a command in a fresh shell in the workspace. Also for reading files.
         timeout: seconds, default 60."""
         code = re.sub(PROSE, lambda text: "" if " " in text[0] else text[0].strip("'\""), command)

@@ -76,6 +76,7 @@ def test_an_undo_that_fails_names_the_forms_that_work(server, attempt):
         "git switch later",
         "git worktree add $TMPDIR/new later",
         "git config user.name X",
+        "git -c alias.stash-all='stash -u' stash-all",
         "git log later",
         "git --git-dir .git log later",
         'cd / && git --no-pager -c a.b=c -C "$OLDPWD" show v2:calc.py',
