@@ -48,6 +48,9 @@ class Review:
 
     def run(self, language: str, code: str) -> str:
         """The block paired with its result, so that the model cannot mix up which is whose."""
+        mask = self.client.hide_key(self.client.api_key)
+        if mask != self.client.api_key and mask in code:  # In a file it would replace the real key.
+            return f"A block was not run: {mask} only stands for a secret. Leave that alone."
         output = self.runner.python(code) if language == "python" else self.runner.bash(code)
         return f"```{language}\n{code}```\nResult:\n{output or '(nothing printed)'}"
 

@@ -57,7 +57,7 @@ def sse(payload):
     return b"data: " + json.dumps(payload, ensure_ascii=False).encode() + b"\n\n"
 
 
-def stream_of(say, ids, prompt_tokens=100):
+def stream_of(say, ids, prompt_tokens=100, fingerprint=None):
     if say.reasoning is not None:
         yield event({say.reasoning_field: say.reasoning})
     yield event({"content": say.text})
@@ -70,7 +70,8 @@ def stream_of(say, ids, prompt_tokens=100):
     if say.finish is not None and say.hang is None:
         yield event(finish=say.finish or ("tool_calls" if say.calls else "stop"))
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 10}
-        yield sse({"choices": [], "usage": usage | {"prompt_cache_hit_tokens": 7}})
+        usage["prompt_cache_hit_tokens"] = 7
+        yield sse({"choices": [], "usage": usage, "system_fingerprint": fingerprint})
         yield b"data: [DONE]\n\n"
 
 
@@ -101,12 +102,19 @@ class Server(ThreadingHTTPServer):
         self.routes = {}  # other paths: a function from the handler to a Raw
         self.max_body = 4 * 2**20
         self.count_tokens = lambda request: len(json.dumps(request["messages"])) // 4
+        self.fingerprint = None
         self.requests, self.times, self.refused_sizes, self.faults = [], [], [], []
         self.ids, self.closed = itertools.count(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def play(self, *steps, then=()):
         self.steps = itertools.chain(steps, then)
+
+    def be_ollama(self, tokens, name="scripted:latest"):
+        loaded = [{"name": "other:latest", "context_length": 9}]
+        loaded += [{"name": name, "context_length": tokens}]
+        self.routes["/api/ps"] = lambda request: Raw(body={"models": loaded})
+        self.fingerprint = "fp_ollama"
 
     def told(self, index):
         """What request `index` holds after the model's last turn."""
@@ -175,7 +183,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         tokens = self.server.count_tokens(self.server.requests[-1])
-        self.send_chunk(b"".join(stream_of(say, self.server.ids, tokens)) + say.linger)
+        events = stream_of(say, self.server.ids, tokens, self.server.fingerprint)
+        self.send_chunk(b"".join(events) + say.linger)
         while say.hang is not None and not self.server.closed.wait(0.05):
             if say.hang:
                 self.send_chunk(say.hang)

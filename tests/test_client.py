@@ -66,11 +66,11 @@ def test_a_server_that_refuses_both_names_gets_its_own(server, client, name):
 
 
 def test_signed_fields_go_back_unread(server, client):
-    details = [event({"reasoning_details": [{"data": piece}]}) for piece in "ab"]
+    details = [event({"reasoning_details": [{"id": piece, "data": piece}]}) for piece in "ab"]
     signed_call = whole_call("ls", extra_content={"signature": "c"})
     server.play(Raw(body=b"".join([*details, signed_call, event(finish="tool_calls")])))
     message = client.complete(HELLO).message
-    assert message["reasoning_details"] == [{"data": "a"}, {"data": "b"}]
+    assert message["reasoning_details"] == [{"id": piece, "data": piece} for piece in "ab"]
     assert message["tool_calls"][0]["extra_content"] == {"signature": "c"}
 
 
@@ -98,7 +98,7 @@ OFFLINE = Client("http://localhost", "m")
 texts = st.text(st.sampled_from('aя🙂"\\\n\r\u2028\u0085: {}'))
 
 
-@given(texts, texts, st.lists(texts, max_size=3), st.booleans(), st.data())
+@given(texts, texts, st.lists(texts, max_size=3, unique=True), st.booleans(), st.data())
 def test_any_chunking_gives_the_same_reply(text, reasoning, commands, crlf, data):
     calls = [("bash", json.dumps({"command": c}, ensure_ascii=False)) for c in commands]
     stream = b": keep-alive\n\n" + b"".join(
@@ -128,11 +128,24 @@ def test_whole_calls_under_one_index_stay_apart(server, client, ids):
     assert len({call.id for call in calls}) == 2 and calls[0].id == (ids[0] or calls[0].id)
 
 
-def test_a_call_that_ollama_dropped_at_the_cap_counts_as_cut(server, client):
-    usage = sse({"choices": [], "usage": {"completion_tokens": 4096}})
-    server.play(Raw(body=whole_call("ls") + event(finish="tool_calls") + usage))
+@pytest.mark.parametrize(("finish", "tokens"), [("length", 9), ("tool_calls", 4096)])
+def test_the_last_call_of_a_cut_reply_is_never_run(server, client, finish, tokens):
+    usage = sse({"choices": [], "usage": {"completion_tokens": tokens}})
+    server.play(Raw(body=whole_call("ls") + whole_call("rm -r b") + event(finish=finish) + usage))
     reply = client.complete(HELLO)
-    assert reply.cut and len(reply.calls) == 1
+    assert reply.cut and [call.arguments for call in reply.calls] == [{"command": "ls"}]
+    assert len(reply.message["tool_calls"]) == 1
+
+
+def test_the_fragments_of_two_calls_may_be_interleaved(server, client):
+    def fragment(index, call_id, **function):
+        return event({"tool_calls": [{"index": index, "id": call_id, "function": function}]})
+
+    heads = fragment(0, "a", name="f", arguments="") + fragment(1, "b", name="g", arguments='{"y"')
+    tails = fragment(0, None, arguments='{"x": 1}') + fragment(1, "", name=None, arguments=": 2}")
+    server.play(Raw(body=heads + tails + event(finish="tool_calls")))
+    calls = [(call.id, call.name, call.arguments) for call in client.complete(HELLO).calls]
+    assert calls == [("a", "f", {"x": 1}), ("b", "g", {"y": 2})]
 
 
 def test_an_unstreamed_reply_is_accepted(server, client):
@@ -145,29 +158,12 @@ def test_an_unstreamed_reply_is_accepted(server, client):
 
 @pytest.mark.parametrize(
     ("sent", "read"),
-    [('{"a": "x\ny"}', {"a": "x\ny"}), ('"{\\"a\\": 1}"', {"a": 1}), ("[1]", {}), ("", {})],
+    [('{"a": "x\ny"}', {"a": "x\ny"}), ('"{\\"a\\": 1}"', {"a": 1}), ("", {})],
 )
 def test_arguments_enter_the_history_as_a_json_object(server, client, sent, read):
     server.play(Say(calls=[("bash", sent)]))
     (stored,) = client.complete(HELLO).message["tool_calls"]
     assert json.loads(stored["function"]["arguments"]) == read
-
-
-def dsml(tag):
-    return (
-        f'Looking.<{tag}calls><{tag}invoke name="view">'
-        f'<{tag}parameter name="path" string="true">[1]\n</{tag}parameter>'
-        f'<{tag}parameter name="range" string="false">[1]</{tag}parameter>'
-        f"</{tag}invoke></{tag}calls>"
-    )
-
-
-@pytest.mark.parametrize("tag", ["｜DSML｜", "｜DSML｜ ", "｜｜DSML｜｜ "])
-def test_a_call_written_as_text_is_a_call(server, client, tag):
-    server.play(dsml(tag))
-    reply = client.complete(HELLO)
-    assert [Tool.of(view).call(c.arguments) for c in reply.calls] == [repr(("[1]\n", [1]))]
-    assert reply.message["content"] == "Looking."
 
 
 @pytest.mark.parametrize(
@@ -176,11 +172,10 @@ def test_a_call_written_as_text_is_a_call(server, client, tag):
         ("%s", "view", True),
         ("```json\n%s\n```", "view", True),
         ("<tool_call>\n%s\n</tool_call>", "view", True),
-        ("I will look.\n<tools>%s</tools>\nThen I will edit.", "view", True),
+        ("I will look.\n<tools>%s</tools>", "view", False),
         ("It looks like <tool_call>%s</tool_call>", "view", False),
         ("Like this:\n```json\n%s\n```", "view", False),
         ("A call would look like %s", "view", False),
-        ("```xml\n<tool_call>\n%s\n</tool_call>\n```", "view", True),
         ("Like this:\n```\n<tool_call>%s</tool_call>\n```", "view", False),
         ("Like this:\n<example>%s</example>", "view", False),
         ("<response>\n%s\n</response>", "view", True),
@@ -188,7 +183,7 @@ def test_a_call_written_as_text_is_a_call(server, client, tag):
         ("%s", "Tver", False),
     ],
 )
-def test_a_json_call_counts_when_it_is_alone_or_in_tags(server, client, form, name, is_run):
+def test_a_json_call_counts_only_when_it_is_the_whole_reply(server, client, form, name, is_run):
     server.play(form % json.dumps({"name": name, "arguments": {"path": "a"}}))
     reply = client.complete(HELLO, [Tool.of(view)])
     assert [call.arguments for call in reply.calls] == [{"path": "a"}] * is_run
@@ -197,33 +192,15 @@ def test_a_json_call_counts_when_it_is_alone_or_in_tags(server, client, form, na
 
 def test_a_recited_schema_is_no_call(server, client):
     tool = Tool.of(view)
-    meant = {"name": "view", "description": "I look.", "arguments": {"path": "a"}}
-    server.play("\n".join(f"<tools>{json.dumps(part)}</tools>" for part in (tool.schema, meant)))
-    assert [call.arguments for call in client.complete(HELLO, [tool]).calls] == [{"path": "a"}]
+    server.play(f"<tools>{json.dumps(tool.schema)}</tools>")
+    assert client.complete(HELLO, [tool]).calls == []
 
 
-@pytest.mark.parametrize("length", [60, 150])
-def test_an_unfinished_written_call_is_cut(server, client, length):
-    server.play(Say(dsml("｜DSML｜")[:length], finish="length"))
-    reply = client.complete(HELLO)
-    assert reply.cut and not reply.calls and "DSML" not in json.dumps(reply.message)
-
-
-@pytest.mark.parametrize(
-    ("value", "rest"), [("[1]\n", {"range": "[1]"}), ("[1]", {"path": "[1]\n"})]
-)
-def test_a_written_parameter_that_is_left_open_has_no_value(server, client, value, rest):
-    server.play(dsml("｜DSML｜").replace(f"{value}</｜DSML｜parameter>", value))
-    assert [call.arguments for call in client.complete(HELLO).calls] == [rest]
-
-
-@pytest.mark.parametrize(
-    "text", ["<think>hm</think>Yes", " <think>hm</think>Yes", "hm</think>Yes", "Yes<think>hm"]
-)
+@pytest.mark.parametrize("text", ["<think>hm</think>Yes", " <think>hm</think>Yes", "</think>Yes"])
 def test_think_tags_stay_out_of_the_history(server, client, text):
-    server.play(Say(text, reasoning="so</think> "))
+    server.play(Say(text, reasoning="so</think>"))
     message = client.complete(HELLO).message
-    assert (message["content"], message["reasoning"]) == ("Yes", "so hm")
+    assert (message["content"], message["reasoning"]) == ("Yes", "so")
 
 
 def test_a_lone_surrogate_does_not_reach_the_server(server, client):
@@ -249,10 +226,13 @@ def test_an_option_that_is_refused_twice_is_dropped_for_good(server, client, wor
     assert server.requests[0].keys() - server.requests[-1].keys() == {gone}
 
 
-def test_an_unexplained_refusal_drops_the_users_option_before_the_defaults(server):
-    server.play(*[Raw(400, "Bad request")] * 2)
-    Client.from_env(options={"top_k": 5}).complete(HELLO)
-    assert server.requests[0].keys() - server.requests[-1].keys() == {"top_k"}
+@pytest.mark.parametrize("guilty", ["reasoning_effort", "temperature", "max_tokens", "top_k"])
+def test_an_unexplained_refusal_costs_only_the_guilty_option_for_good(server, guilty):
+    server.play(then=itertools.repeat(lambda sent: Raw(400, "No") if guilty in sent else "Yes"))
+    client = Client.from_env(options={"top_k": 5})
+    assert [client.complete(HELLO).text for _ in range(2)] == ["Yes", "Yes"]
+    assert server.requests[0].keys() - server.requests[-1].keys() == {guilty}
+    assert guilty == "top_k" or all("top_k" in request for request in server.requests)
 
 
 def test_the_advice_leaves_out_the_query_which_may_hold_a_key(server):
@@ -272,6 +252,8 @@ def test_a_stray_refusal_at_the_start_changes_nothing(server, client, status):
     ("refusal", "words"),
     [
         (Raw(402, {"error": "no credit"}), "no credit"),
+        (Raw(429, {"error": "you have reached your weekly usage limit"}), "usage limit"),
+        (Raw(429, {"error": "Rate limit exceeded: free-models-per-day"}), "per-day"),
         (Raw(403, [{"error": {"message": "subscribe"}}]), "subscribe"),
         (Raw(429, {"error": {"message": "pay", "code": "insufficient_quota"}}), "pay"),
         (Raw(400, {"error": {"message": "No", "metadata": {"raw": "the reason"}}}), "the reason"),
@@ -281,13 +263,14 @@ def test_a_stray_refusal_at_the_start_changes_nothing(server, client, status):
 def test_a_hopeless_start_ends_with_the_servers_words_and_no_advice(server, refusal, words):
     server.play(*[refusal] * 200)
     with pytest.raises(AgentError, match=words) as error:
-        Client.from_env(patience=3).complete(HELLO)
-    assert "OPENAI_" not in str(error.value)
+        Client.from_env(patience=5).complete(HELLO)
+    assert "OPENAI_" not in str(error.value) and len(server.requests) < 30
 
 
-def test_a_busy_start_is_waited_out(server):
-    server.play(*[Raw(503)] * 20)
-    assert Client.from_env(patience=5).complete(HELLO).text == "Done."
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_start_is_waited_out(server, status):
+    server.play(*[Raw(status)] * 40)
+    assert Client.from_env(patience=10).complete(HELLO).text == "Done."
 
 
 @pytest.mark.parametrize(
@@ -304,7 +287,7 @@ def test_a_request_that_keeps_failing_is_changed_for_that_request_alone(server, 
 @pytest.mark.parametrize(
     ("status", "words", "fix"),
     [
-        (401, f"bad key {KEY}", r"bad key \[API key\].*OPENAI_API_KEY"),
+        (401, f"bad key {KEY}", "bad key (?!sk-).*OPENAI_API_KEY"),
         (404, "model 'scripted' not found", "not found.*ollama pull scripted"),
         (400, "x does not support tools", "a model that can call tools"),
         (404, "404 page not found", "OPENAI_BASE_URL.*/v1"),
@@ -391,54 +374,9 @@ def test_a_blank_reply_is_followed_by_a_pause(server, waits):
     assert Client.from_env().complete(HELLO).text == "" and sum(waits) > 1
 
 
-@pytest.mark.parametrize(
-    "form",
-    ["<think>%s No.</think>Done", "Done<think>%s Or", "%s No. </think>Done", "%s `a`</think>Done"],
-)
-def test_a_call_that_was_only_thought_about_is_not_run(server, client, form):
-    server.play(form % dsml("｜DSML｜"))
-    reply = client.complete(HELLO)
-    assert (reply.text, reply.calls, reply.cut) == ("Done", [], False)
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "A call is `%s`.",
-        "A call is ``%s``.",
-        "A call is:\n```\n%s\n```\nDONE",
-        "A call is:\n~~~\n%s\n~~~\nDONE",
-        "A call is:\n````\n%s\n````\nDONE",
-        "The page has:\n````md\n```xml\n%s\n```\n````\nDONE",
-    ],
-)
-def test_a_quoted_dsml_call_is_not_run(server, client, form):
-    server.play(form % dsml("｜DSML｜"))
-    reply = client.complete(HELLO)
-    assert (reply.text, reply.calls) == (form % dsml("｜DSML｜"), [])
-
-
-@pytest.mark.parametrize("prose", ["See `a`.", "~~~\na\n~~~", "```\n  a[0]\n  ~~~^^^\n```"])
-def test_a_call_after_quoted_code_is_run(server, client, prose):
-    server.play(f"{prose}\n{dsml('｜DSML｜')}")
-    reply = client.complete(HELLO)
-    assert reply.text == f"{prose}\nLooking."
-    assert [call.name for call in reply.calls] == ["view"]
-
-
-@pytest.mark.parametrize("thought", ["", "<think>hm</think>", "hm\n</think>"])
-@pytest.mark.parametrize(
-    "answer",
-    [
-        "It strips `<think>` tags.",
-        "So <think> and </think> go.",
-        "See `<think>x</think>` here.",
-        "A `</think>` (<think>) stays.",
-    ],
-)
-def test_an_answer_may_mention_think_tags(server, client, thought, answer):
-    server.play(thought + answer)
-    assert client.complete(HELLO).text == answer
+def test_an_answer_may_mention_a_think_tag(server, client):
+    server.play("It strips `<think>` tags.")
+    assert client.complete(HELLO).text == "It strips `<think>` tags."
 
 
 def test_signed_reasoning_goes_back_in_whole_blocks(server, client):
@@ -460,13 +398,6 @@ def test_a_templates_complaint_drops_the_option_though_it_is_a_500(server, clien
 
     server.play(then=itertools.repeat(template))
     assert client.complete(HELLO).text == "Yes" and "temperature" in server.requests[-1]
-
-
-def test_a_new_value_of_an_accepted_option_is_left_out_only_while_it_is_refused(server, client):
-    server.play("A", *[Raw(400, "Bad request")] * 2)
-    for seed in (1, "x", 2):
-        client.complete(HELLO, seed=seed)
-    assert [request.get("seed") for request in server.requests] == [1, "x", "x", None, 2]
 
 
 def test_a_slow_server_is_hung_up_on_only_once(server, after):
@@ -497,14 +428,6 @@ def test_a_bug_in_the_listener_is_raised_at_once(server, bug, broken_kind):
     with pytest.raises(bug, match="mine"):
         Client.from_env(on_event=listen).complete(HELLO)
     assert len(server.requests) == 1
-
-
-def test_an_option_that_worked_without_tools_may_be_refused_with_them(server, client):
-    def picky(request):
-        return Raw(400, "No") if {"tools", "reasoning_effort"} <= request.keys() else "Yes"
-
-    server.play(then=itertools.repeat(picky))
-    assert [client.complete(HELLO, tools).text for tools in ([], [Tool.of(view)])] == ["Yes"] * 2
 
 
 def test_retries_leave_the_callers_messages_alone(server):

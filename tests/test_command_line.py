@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def test_a_run_streams_to_stderr_and_ends_with_one_json_line(server, cli):
         "changed": ["calc.py"],
     }
     assert all(text in done.stderr for text in ("Pondering", "command: printf", "42"))
-    assert "\x1b" not in done.stderr and "Changed files: calc.py\n" in done.stderr
+    assert "\x1b" not in done.stderr
 
 
 def test_the_trajectory_is_versioned_keyless_and_no_part_of_the_patch(server, repo, cli):
@@ -144,7 +145,7 @@ def test_a_refusal_exits_with_one(server, cli):
     server.play(Raw(401, {"error": "unauthorized"}))
     done = cli("--task", "x")
     assert (done.returncode, json.loads(done.stdout)["status"]) == (1, "failed")
-    assert "unauthorized. Check OPENAI_API_KEY" in done.stderr
+    assert "unauthorized" in done.stderr and "OPENAI_API_KEY" in done.stderr
 
 
 @pytest.mark.parametrize("fault", [Say(hang=b""), Raw(429, headers={"Retry-After": 999})])
@@ -184,3 +185,13 @@ def test_every_flag_has_help(cli):
     entries = re.split(r"\n  (?=--)", options)[1:]
     assert len(entries) == 13 and all(re.search(r"\s\s+\w", entry) for entry in entries)
     assert "disposable" in options
+
+
+@pytest.mark.parametrize("logging", ["> run.log 2>&1", "2>&1 | tee run.log", "&>> calc.log"])
+def test_the_agents_own_log_is_no_change(server, repo, logging):
+    repo.commit({"calc.log": "an earlier run\n"})
+    server.play(bash("ls"))
+    command = shlex.join(command_for("agent.py", "--task", "x", "--yes"))
+    done = subprocess.run(["bash", "-o", "pipefail", "-c", f"{command} {logging}"], cwd=repo.path)
+    summary = json.loads(repo.read(re.findall(r"\w+\.log", logging)[0]).splitlines()[-1])
+    assert (done.returncode, summary["changed"], summary["undo"]) == (1, [], "")

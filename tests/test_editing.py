@@ -21,10 +21,10 @@ def test_write_then_edit_then_replace_all(server, repo, attempt):
     [
         (edit("a", "x"), "lines [1, 1, 2]"),
         (edit("   ", "x"), "lines [2, 2]"),
-        (edit("a  - b", "x"), "not in calc.py"),
-        (edit("0123456789", "x"), "not in calc.py"),
-        (edit("", "x"), "text from the file"),
-        (edit("-", "-"), "must differ"),
+        (edit("a  - b", "x"), "return a - b"),
+        (edit("0123456789", "x"), "0123456789"),
+        (edit("", "x"), "old_string"),
+        (edit("-", "-"), "new_string"),
         (edit("-", "+", "clac.py"), "No such file"),
         (edit("-", "+", "."), "Is a directory"),
         (call("edit", file_path="calc.py", old_string="-"), "new_string"),
@@ -93,35 +93,55 @@ MEAN = "def mean(xs):\n    count = len(xs) + 1\n    return sum(xs) / count\n"
         "        count = len(xs) + 1\n        return sum(xs) / count",
         "\tcount = len(xs) + 1\n\treturn sum(xs) / count",
         "   122\t    count = len(xs) + 1\n   123\t    return sum(xs) / count",
-        "122:    count = len(xs) + 1",
         "def mean(xs):\n    count = len(xs) - 2\n    return sum(xs) / count",
+        "mean(xs):\ncount = len(xs) + 1",
         "count=len(xs)+1",
     ],
 )
-def test_text_that_is_nearly_right_gets_the_real_lines_and_no_edit(server, repo, attempt, old):
+def test_text_that_is_nearly_right_gets_the_real_line_and_no_edit(server, repo, attempt, old):
     others = "".join(f"def f{n}(xs):\n    return sum(xs) / count\n\n" for n in range(40))
     repo.commit({"stats.py": others + MEAN + others})
     assert attempt(edit(old, "x", "stats.py")).changed == []
-    assert MEAN in server.told(1) and len(server.told(1)) < 400
+    assert "'    count = len(xs) + 1'" in server.told(1) and "122" in server.told(1)
+
+
+def test_a_look_alike_is_spelled_out(server, repo, attempt):
+    repo.commit({"limits.md": "# Limits\n\nAt most 10\u00a0MB.\n"})
+    assert attempt(edit("10 MB", "20 MB", "limits.md")).changed == []
+    assert r"10\xa0MB" in server.told(1)
 
 
 @pytest.mark.parametrize(("usual", "odd"), [(b"\n", b"\r\n"), (b"\r\n", b"\n")])
-@pytest.mark.parametrize("old", ["one", "one\ntwo", "two\nthree", "one\ntwo\nthree\nfour"])
+@pytest.mark.parametrize("old", ["one", "two\nthree"])
 def test_one_odd_line_end_does_not_spread(repo, attempt, usual, odd, old):
     (repo.path / "mixed").write_bytes(b"one" + odd + usual.join([b"two", b"three", b"four", b""]))
     attempt(edit(old, "new\nlines", "mixed"))
     assert b"new" + usual + b"lines" in (repo.path / "mixed").read_bytes()
 
 
-def test_a_write_that_drops_most_of_a_file_works_only_as_the_refusal_says(server, repo, attempt):
-    repo.commit({"my stats.py": MEAN * 20})
-    assert attempt(write("my stats.py", MEAN)).changed == []
-    result = attempt(bash(server.told(1).split("`")[1]), write("my stats.py", MEAN))
-    assert result.changed == ["my stats.py"] and repo.read("my stats.py") == MEAN
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("typed", ["a\nc\n", "\ufeffa\r\nc\r\n"])
+def test_write_keeps_the_line_ends_and_the_byte_order_mark(repo, attempt, mark, ending, typed):
+    (repo.path / "app.ini").write_bytes(f"{mark}a{ending}b{ending}".encode())
+    attempt(write("app.ini", typed if mark else typed.lstrip("\ufeff")))
+    assert (repo.path / "app.ini").read_bytes() == f"{mark}a{ending}c{ending}".encode()
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_write_spares_a_file_that_the_model_cannot_have_read(server, repo, attempt, encoding):
+    (repo.path / "menu.txt").write_text("café = 1\n", encoding)
+    assert attempt(write("menu.txt", "caf\ufffd = 2\n")).changed == []
+    assert "utf-8" in server.told(1).lower()
+
+
+def test_a_write_that_drops_most_of_a_users_file_is_refused(repo, attempt):
+    repo.commit({"stats.py": MEAN * 20})
+    assert attempt(write("stats.py", MEAN), write("stats.py", MEAN)).changed == []
 
 
 @pytest.mark.parametrize(
-    ("path", "old", "new"), [("a.py", 20, 15), ("a.py", 2, 0), ("$TMPDIR/a.py", 20, 1)]
+    ("path", "old", "new"), [("a.py", 20, 1), ("calc.py", 20, 15), ("$TMPDIR/a.py", 20, 1)]
 )
 def test_other_rewrites_go_through(server, attempt, path, old, new):
     attempt(write(path, MEAN * old), write(path, MEAN * new), bash(f"grep -c def {path}"))

@@ -84,6 +84,11 @@ WRITING = [
     "git reflog expire --expire=all --all",
     "git submodule deinit -f lib",
     "git gc",
+    "git init",
+    "git init -b main",
+    "git -C sub init",
+    "git init ./sub",
+    "bash -lc 'git stash'",
     "git symbolic-ref HEAD refs/heads/ahead",
     "git -c alias.tidy='reset --hard' tidy",
     "cd lib && git checkout .",
@@ -134,3 +139,33 @@ def test_the_repository_above_a_submodule_is_protected(busy):
         protect_git(shell)
         assert shell.run("cd .. && git checkout .")[1] == 1
     assert busy.read("sub/file") == "uncommitted\n"
+
+
+@pytest.mark.parametrize(
+    "making",
+    ["git init -q .tox/r && cd .tox/r", "git -C .tox/r init -q --template=; cd .tox/r"]
+    + ["cd .tox/r && git init -qb main", "git clone -q . .tox/r && cd .tox/r"],
+)
+def test_a_repository_that_a_test_makes_in_the_workspace_has_plain_git(repo, making):
+    with closing(Shell(repo.path)) as shell:
+        protect_git(shell)
+        command = f"sleep .1; mkdir -p .tox/r; {making} && touch f && git add f && git status -s"
+        assert shell.run(command) == ("A  f", 0)
+
+
+def test_a_bulk_sed_unlocks_no_repository(repo):
+    repo.git("clone", "-q", ".", "nested")
+    repo.write({"calc.py": "# mine\n", "nested/calc.py": "# mine\n"})
+    with closing(Shell(repo.path)) as shell:
+        protect_git(shell)
+        shell.run("sleep .1; find . -type f -exec sed -i s/old_name/new_name/ {} +")
+        shell.run("git checkout .; git -C nested checkout .")
+    assert repo.read("calc.py") == repo.read("nested/calc.py") == "# mine\n"
+
+
+def test_the_users_own_bash_env_is_still_read(repo, monkeypatch):
+    repo.write({"my env": "GREETING=hello"})
+    monkeypatch.setenv("BASH_ENV", str(repo.path / "my env"))
+    with closing(Shell(repo.path)) as shell:
+        protect_git(shell)
+        assert shell.run("echo $GREETING") == ("hello", 0)

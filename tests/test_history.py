@@ -1,5 +1,7 @@
 import itertools
 import json
+import random
+import time
 
 import pytest
 from scripted import Raw, Say, call
@@ -74,11 +76,35 @@ def test_an_overflow_is_believed_the_second_time(server, agent, refusal):
     assert sizes == [17, 17, 5] and "max_tokens" in server.requests[-1]
 
 
-@pytest.mark.parametrize(("times", "size"), [(3, 17), (4, 5)])
-def test_a_refusal_in_other_words_shortens_the_history_only_if_it_lasts(server, agent, times, size):
-    server.play(*reading(8), *[Raw(422, "The length is 9000 while the limit is 8192")] * times)
-    assert agent.run("The task").ok and "max_tokens" in server.requests[-1]
-    assert [len(request["messages"]) for request in server.requests[8:]] == [17] * times + [size]
+def behind(gate, *steps):
+    """Play the steps to the requests that the gate lets through."""
+    script = iter(steps)
+    return itertools.repeat(lambda request: gate(request) or next(script, "Done."))
+
+
+def test_a_filter_costs_only_the_result_that_it_objects_to(server, agent):
+    def gate(request):
+        return "flagged x" in json.dumps(request) and Raw(400, "Risky content")
+
+    server.play(then=behind(gate, *reading(6), call("dump", size=9, label="flagged")))
+    assert agent.run("The task").ok
+    assert json.dumps(server.requests[-1]).count("x" * 3000) == 6
+
+
+@pytest.mark.parametrize("words", ["input and `max_tokens` exceed it", "reasoning_content is long"])
+def test_an_overflow_in_unknown_words_costs_old_turns_but_no_accepted_field(server, agent, words):
+    thinking = [Say(calls=step.calls, reasoning="Hm") for step in reading(8)]
+    server.play(then=behind(lambda sent: len(sent["messages"]) > 15 and Raw(400, words), *thinking))
+    assert agent.run("The task").ok and len(server.requests[-1]["messages"]) == 5
+    for request in server.requests[8:]:
+        assert request.keys() == server.requests[0].keys()
+        assert {"reasoning", "reasoning_content"} <= request["messages"][1].keys()
+
+
+def test_after_a_reply_an_outage_of_400_does_not_end_the_run(server, agent, monkeypatch, after):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    server.play(*reading(2), *[after(0.3, Raw(400, "Hiccup"))] * 40, "Finished")
+    assert agent.run("The task").answer == "Finished"
 
 
 def test_a_stray_413_sets_no_limit(server, agent):
@@ -104,40 +130,57 @@ def test_the_body_never_passes_four_mebibytes(server, agent):
 def test_every_retry_is_smaller_until_nothing_can_go(server, agent):
     server.max_body = 10
     agent.messages += [TASK, *turn(4000), *turn(4000, 4000)]
-    with pytest.raises(AgentError, match="Nothing more can be left out"):
+    with pytest.raises(AgentError, match="413"):
         agent.run("Go on")
     assert 1 < len(server.refused_sizes) < 15
     assert server.refused_sizes == sorted(set(server.refused_sizes), reverse=True)
 
 
-@pytest.mark.parametrize(("window", "warnings"), [(2000, 1), (10**6, 0), (0, 0)])
-def test_a_server_that_silently_cuts_the_prompt_is_reported_once(
-    server, agent, notices, window, warnings
-):
-    count = server.count_tokens
-    server.count_tokens = lambda request: min(count(request), window)
-    server.play(*reading(6), Raw(413), *reading(1, size=5))
-    agent.run("The task")
+@pytest.mark.parametrize(("tokens", "warnings"), [(4096, 1), (65536, 0)])
+def test_ollama_gets_no_more_than_it_holds(server, agent, notices, tokens, warnings):
+    server.be_ollama(tokens)
+    server.play(*[Say(calls=step.calls, reasoning="Hm") for step in reading(4, size=15_000)])
+    assert agent.run("The task").ok
+    for n, request in enumerate(server.requests[1:]):
+        assert len(json.dumps(request)) <= 3 * tokens and request["messages"][0] == TASK
+        assert request["messages"][-1]["content"].startswith(f"turn-{n}")
+        assert "reasoning_content" not in json.dumps(request)
+    assert ("x" * 15_000 in json.dumps(server.requests[-1])) == (warnings == 0)
     assert sum("OLLAMA_CONTEXT_LENGTH" in notice for notice in notices) == warnings
 
 
-def test_the_model_is_told_once_that_its_history_is_shorter(server, agent):
-    server.play(*reading(20), Raw(413), Raw(413))
-    agent.run("The task")
-    assert [server.told(n).count("shortened") for n in (20, 21, 22)] == [0, 1, 1]
+@pytest.mark.parametrize(
+    "page", [Raw(401), Raw(body="<html>"), Raw(body={"models": []}), Raw(body={"models": [7]})]
+)
+def test_ollamas_cloud_has_no_limit(server, agent, notices, page):
+    server.be_ollama(4096)
+    server.routes["/api/ps"] = lambda request: page
+    server.play(*reading(4, size=15_000))
+    assert agent.run("The task").ok and len(server.requests[-1]["messages"]) == 9 and not notices
 
 
-@pytest.mark.parametrize("words", ["input and `max_tokens` exceed it", "reasoning_content is long"])
-def test_what_the_server_has_accepted_is_never_dropped(server, agent, words):
-    thinking = [Say(calls=step.calls, reasoning="Hm") for step in reading(8)]
-    server.play(*thinking, *[Raw(400, words)] * 4)
-    assert agent.run("The task").ok and len(server.requests[-1]["messages"]) == 5
-    for request in server.requests[8:]:
-        assert request.keys() == server.requests[0].keys()
-        assert {"reasoning", "reasoning_content"} <= request["messages"][1].keys()
+def test_a_task_that_ollama_cannot_hold_ends_the_run(server, agent):
+    server.be_ollama(4096)
+    server.play(*reading(3))
+    with pytest.raises(AgentError, match="task"):
+        agent.run("word " * 4000)
+    assert len(server.requests) == 1
 
 
-def test_a_window_that_the_cap_alone_fills_is_named(server, agent):
+def test_a_first_request_that_is_too_large_names_the_task_and_the_cap(server, agent):
     server.play(then=itertools.repeat(Raw(400, "The maximum context length is 4096")))
-    with pytest.raises(AgentError, match="--option max_tokens"):
+    with pytest.raises(AgentError, match="task.*max_tokens"):
         agent.run("The task")
+
+
+@pytest.mark.parametrize(
+    "text", [random.Random(0).randbytes(4000).hex(), "1,2345\n" * 1000], ids=["hex", "csv"]
+)
+def test_dense_results_get_less_room_on_ollama(server, client, text):
+    def read():
+        return text
+
+    server.be_ollama(4096)
+    server.play(call("read"))
+    Agent(client, [Tool.of(read)]).run("The task")
+    assert 1000 < len(server.told(1)) < 4500

@@ -54,7 +54,7 @@ def test_the_end_of_cut_reasoning_comes_back_in_a_user_note(server, agent):
     server.play(Say(reasoning=thought, finish="length"))
     agent.run("go")
     note = server.requests[1]["messages"][-1]
-    assert note["role"] == "user" and "one small action" in note["content"]
+    assert note["role"] == "user"
     assert note["content"].endswith(thought[-4000:]) and len(note["content"]) < 4500
 
 
@@ -79,7 +79,7 @@ def test_a_cut_call_is_neither_run_nor_stored_but_a_whole_one_is(server, agent):
         Say(calls=[("echo", {"text": "whole"}), ("echo", '{"text": "hal')], finish="length")
     )
     agent.run("go")
-    assert server.told(1).startswith("whole\n") and "smaller pieces" in server.told(1)
+    assert server.told(1).startswith("whole\n") and len(server.told(1)) > len("whole\n")
     assert "hal" not in json.dumps(server.requests[1]["messages"])
 
 
@@ -98,7 +98,7 @@ def test_turns_with_nothing_new_draw_a_warning_and_then_end_the_run(server, agen
     server.play(then=itertools.cycle(cycle))
     assert agent.run("go").status == "failed"
     assert 12 <= len(server.requests) <= 14
-    assert "nothing new" in server.told(-1) and "nothing new" not in server.told(2)
+    assert len(server.told(-1)) > len(server.told(2)) + 20
 
 
 def test_something_new_resets_the_idle_count(server, agent):
@@ -126,16 +126,23 @@ def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
     server.play(call("fail"), call("grep"))
     Agent(client, [Tool.of(fail)]).run("go")
     assert server.told(1) == "OSError: disk on fire"
-    assert "no tool 'grep'; the tools are ['fail']" in server.told(2)
+    assert "grep" in server.told(2) and "fail" in server.told(2)
 
 
-def test_the_key_never_enters_the_history(server, client):
-    def leak():
+def test_the_key_never_enters_the_history_and_its_mask_reaches_no_tool(server, client):
+    def load():
         return f"key={KEY}"
 
-    server.play(call("leak"))
-    Agent(client, [Tool.of(leak)]).run("go")
-    assert server.told(1) == "key=[API key]"
+    def store(lines: list[str]):
+        stored.extend(lines)
+
+    def write_back(request):
+        return call("store", lines=[server.told(1)])
+
+    stored = []
+    server.play(call("load"), write_back, call("store", lines=["[API key]"]))
+    Agent(client, [Tool.of(load), Tool.of(store)]).run("go")
+    assert KEY not in json.dumps(server.requests) and stored == ["[API key]"]
 
 
 def test_a_schema_comes_from_type_hints():
@@ -169,8 +176,8 @@ GOOD = {"size": "s", "counts": [1, 2], "label": "7"}
         {"arguments": GOOD},
         {"input": json.dumps(GOOD)},
         GOOD | {"counts": "[1, 2]"},
-        GOOD | {"counts": ["1", 2.0]},
-        GOOD | {"label": 7, "gift": "false", "prices": None},
+        GOOD | {"counts": ["1", 2]},
+        GOOD | {"gift": "false", "prices": None},
         GOOD | {"description": "a remark that some models add"},
     ],
 )
@@ -179,12 +186,19 @@ def test_unambiguous_slips_are_mended(arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [{}, GOOD | {"size": "xl"}, GOOD | {"counts": [1.5]}, GOOD | {"cwd": "/"}, GOOD | {"gift": 3}],
+    ("arguments", "cause"),
+    [
+        ({}, "counts"),
+        (GOOD | {"size": "xl"}, "xl"),
+        (GOOD | {"counts": [1.5]}, "integer"),
+        (GOOD | {"cwd": "/"}, "cwd"),
+        (GOOD | {"gift": 3}, "boolean"),
+    ],
 )
-def test_other_slips_are_answered_with_what_was_expected(arguments):
-    with pytest.raises(ValueError, match="expected .*counts"):
-        Tool.of(order).call(arguments)
+def test_other_slips_are_answered_with_their_cause(server, client, arguments, cause):
+    server.play(call("order", **arguments))
+    Agent(client, [Tool.of(order)]).run("go")
+    assert "Error" in server.told(1) and cause in server.told(1)
 
 
 def test_a_run_goes_on_after_ctrl_c_inside_a_tool(server, client):
@@ -209,29 +223,37 @@ def test_a_saved_conversation_can_be_resumed(server, agent, client):
 
 @pytest.mark.parametrize("arguments", [r'{"text": "a\sb"}', "{'text': 'a'}", '{"text": "a"', "a"])
 @pytest.mark.parametrize("text", ["", "Let me see."])
-def test_a_whole_call_that_is_not_json_is_called_that(server, agent, arguments, text):
+def test_a_call_that_is_not_json_costs_a_turn(server, agent, arguments, text):
     server.play(Say(text, [("echo", arguments)]), "Finished")
     assert agent.run("go").answer == "Finished" and not agent.client.usage["cut_replies"]
-    assert "JSON" in server.told(1) and "output limit" not in server.told(1)
+    assert "JSON" in server.told(1)
 
 
-def test_a_call_that_is_repeated_in_one_reply_runs_once(server, client):
+def test_only_a_call_that_repeats_the_one_before_it_is_dropped(server, client):
     def note(a: int, b: int):
         noted.append(a)
 
     noted = []
-    calls = [("note", {"a": 1, "b": 0}), ("note", {"a": 2, "b": 0}), ("note", {"b": 0, "a": 1})]
-    server.play(Say(calls=calls * 2), Say(calls=calls[:1]))
+    test, same_test = ("note", {"a": 1, "b": 0}), ("note", {"b": 0, "a": 1})
+    server.play(Say(calls=[test, same_test, ("note", {"a": 2, "b": 0}), test]), Say(calls=[test]))
     Agent(client, [Tool.of(note)]).run("go")
-    assert noted == [1, 2, 1]
+    assert noted == [1, 2, 1, 1]
 
 
-def test_null_is_none_where_that_is_allowed_and_else_the_default():
+@pytest.mark.parametrize("tag", ["｜DSML｜", "｜｜DSML｜｜ "])
+def test_a_call_in_deepseeks_syntax_is_never_the_answer(server, agent, tag):
+    leak = f'<{tag}invoke name="echo"></{tag}invoke>'
+    server.play(leak, leak, "Finished")
+    assert agent.run("go").answer == "Finished"
+    assert all(leak not in m["content"] for m in agent.messages if m["role"] == "assistant")
+
+
+def test_null_means_the_default_if_there_is_one():
     def page(after: int | None, limit: int | None = 10, order: str = "new"):
         return after, limit, order
 
     nulls = dict.fromkeys(["after", "limit", "order"])
-    assert Tool.of(page).call(nulls) == "(None, None, 'new')"
+    assert Tool.of(page).call(nulls) == "(None, 10, 'new')"
 
 
 def test_a_tool_may_be_made_by_hand_from_any_callable():

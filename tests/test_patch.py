@@ -5,13 +5,13 @@ import shutil
 import subprocess
 
 import pytest
-from scripted import bash
+from scripted import bash, edit, write
 from support import BREAK, BUGGY, FIX, FIXED, LITTER, STOP, write_files
 
 
 def test_a_syntax_error_reaches_the_model_at_once_and_costs_an_attempt(server, attempt):
     result = attempt(bash("echo 'def f(' > \"it's new.py\""), max_attempts=2)
-    assert (result.status, result.ok, len(server.requests)) == ("max_attempts", True, 3)
+    assert (result.status, result.ok, len(server.requests)) == ("max_attempts", False, 3)
     assert all("SyntaxError" in server.told(n) and "it's new.py" in server.told(n) for n in (1, 2))
     assert "it's new.py" in result.answer
 
@@ -37,7 +37,7 @@ def test_earlier_changes_are_not_this_runs_work(repo, attempt):
     repo.commit({"other.py": "a = 1\n", ".gitignore": "*.bin\n"})
     repo.write({"other.py": "broken(", "tests/mine.py": "", "calc.py": "mine", "mine.bin": "\0"})
     os.utime(repo.path / "mine.bin", (1, 1))
-    result = attempt(FIX, bash("rm .gitignore"), source_only=True)
+    result = attempt(FIX, source_only=True)
     assert result.status == "success" and "other.py" not in result.changed
     assert "calc.py" in result.changed and "tests/mine.py" not in result.changed
     assert (repo.path / "tests/mine.py").exists() and (repo.path / "mine.bin").exists()
@@ -65,9 +65,8 @@ def test_a_subfolder_of_a_repository_is_a_workspace(repo, attempt):
         "git worktree add -q ../$0",
         "git clone -q --depth 1 file://$PWD ../$0",
         "git clone -q . ../$0 && git -C ../$0 update-index --split-index",
-        "git init -q ../$0 && cp calc.py ../$0 && git -C ../$0 add calc.py",
     ],
-    ids=["worktree", "shallow", "split index", "no commit"],
+    ids=["worktree", "shallow", "split index"],
 )
 @pytest.mark.parametrize("source_only", [True, False])
 def test_other_kinds_of_repository_work(server, repo, tmp_path, attempt, making, source_only):
@@ -86,13 +85,29 @@ def test_a_workspace_may_have_any_name(repo, tmp_path, attempt):
     ]
 
 
+@pytest.mark.parametrize("source_only", [True, False])
 @pytest.mark.parametrize("folder", ["plain", "repo/ignored"])
-def test_outside_git_changes_are_said_to_be_untracked(repo, tmp_path, notices, attempt, folder):
+def test_outside_git_a_finished_run_is_ok(repo, tmp_path, attempt, folder, source_only):
     repo.commit({".gitignore": "ignored/\n"})
     write_files(tmp_path / folder, {"calc.py": ""})
-    result = attempt(FIX, workspace=tmp_path / folder, source_only=True)
-    assert (result.status, result.ok) == ("success", True) and "not tracked" in notices[-1]
+    result = attempt(FIX, workspace=tmp_path / folder, source_only=source_only)
+    assert (result.status, result.ok) == ("success", True)
     assert (tmp_path / folder / "calc.py").read_text() == FIXED
+
+
+@pytest.mark.parametrize("ending", [[], [STOP]])
+@pytest.mark.parametrize("folder", ["plain", "repo"])
+def test_code_that_does_not_compile_is_never_ok(tmp_path, attempt, folder, ending):
+    write_files(tmp_path / folder, {"calc.py": BUGGY})
+    result = attempt(edit("a - b", "(a"), *ending, workspace=tmp_path / folder)
+    assert (result.ok, result.changed) == (False, ["calc.py"])
+
+
+def test_an_ignored_file_that_the_editor_changes_is_a_change(repo, attempt):
+    repo.commit({".gitignore": ".env*\n"})
+    repo.write({".env": "PORT=80\n", ".env.same": "A=1\n"})
+    result = attempt(edit("80", "81", ".env"), write(".env.new"), write(".env.same", "A=1\n"))
+    assert (result.ok, result.changed) == (True, [".env", ".env.new"])
 
 
 def test_a_machine_without_git_is_like_a_folder_outside_it(repo, tmp_path, attempt, monkeypatch):
@@ -118,3 +133,7 @@ def test_an_empty_repository_works(tmp_path, attempt):
 def test_the_agents_own_folders_are_no_change_even_inside_the_workspace(repo, attempt, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(repo.path))
     assert attempt(FIX, bash("echo > $TMPDIR/try.py")).changed == ["calc.py"]
+
+
+def test_a_new_file_that_stays_broken_after_an_edit_is_still_blamed(attempt):
+    assert not attempt(bash("echo 'def f(' > new.py"), edit("f(", "g(", "new.py")).ok

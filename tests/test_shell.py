@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 import time
 from contextlib import closing
@@ -26,8 +25,8 @@ def test_each_command_gets_a_fresh_shell(shell):
     assert shell.run('echo "$PWD [$X] $#"; cat') == (f"{shell.workspace} [] 0", 0)
 
 
-def test_the_agents_own_settings_stay_out(repo, monkeypatch):
-    for name in ("OPENAI_API_KEY", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "LC_ALL"):
+def test_the_key_stays_out_and_the_locale_is_utf_8(repo, monkeypatch):
+    for name in ("OPENAI_API_KEY", "LC_ALL"):
         monkeypatch.setenv(name, "private")
     with closing(Shell(repo.path)) as shell:
         assert "=private" not in shell.run("env")[0]
@@ -56,22 +55,10 @@ def test_a_background_child_outlives_its_command_but_not_the_shell(shell):
     assert eventually(lambda: has_ended(pid.split()[0]))
 
 
-LOCK_A_FOLDER = """
-import os, agent
-if os.getuid() == 0:  # no folder is locked for root
-    os.setuid(12345)
-shell = agent.Shell("/")
-print(shell.run("cd $TMPDIR; mkdir locked; touch locked/file; chmod 0 locked; rm locked/file")[0])
-shell.close()
-print(shell.scratch.exists())
-"""
-
-
-def test_the_scratch_folder_goes_even_with_a_locked_folder_in_it(monkeypatch):
-    monkeypatch.setenv("HOME", "/nonexistent")
-    monkeypatch.delenv("TMPDIR")
-    output = subprocess.check_output([sys.executable, "-c", LOCK_A_FOLDER], text=True)
-    assert "Permission denied" in output and output.endswith("False\n")
+def test_closing_removes_the_shells_folders(shell, tmp_path):
+    shell.run("touch $TMPDIR/file")
+    shell.close()
+    assert not any((tmp_path / "tmp").iterdir())
 
 
 @linux_only

@@ -128,12 +128,8 @@ def test_a_server_that_refuses_us_is_no_success_even_with_a_patch(attempt):
 def test_an_answer_with_no_change_goes_back_once(server, attempt):
     result = attempt("I fixed it.\nDONE", FIX, "Now I have.\nDONE")
     assert (result.answer, result.changed) == ("Now I have.", ["calc.py"])
-    result = attempt("It adds.\nDONE", bash("cat calc.py"), "It does add.\nDONE")
-    assert (result.status, result.answer, len(server.requests)) == ("success", "It does add.", 6)
-
-
-def test_an_announcement_after_that_does_not_end_the_run(attempt):
-    assert attempt("I fixed it.\nDONE", "Let me make the edit.", FIX).changed == ["calc.py"]
+    result = attempt("It adds.\nDONE", "DONE")
+    assert (result.status, result.answer, len(server.requests)) == ("success", "It adds.", 5)
 
 
 @pytest.mark.parametrize("second", ["DONE", "It subtracts.\nDONE", "No change is needed.\nDONE"])
@@ -165,3 +161,23 @@ def test_under_nohup_a_hang_up_does_not_end_the_run(attempt):
         assert attempt(bash("kill -HUP $PPID"), FIX).status == "success"
     finally:
         signal.signal(signal.SIGHUP, old_handler)
+
+
+def test_a_run_that_times_out_names_what_the_server_last_said(attempt):
+    result = attempt(FIX, then=itertools.repeat(Raw(402, "Insufficient Balance")), time_limit=4)
+    assert result.status == "timeout" and "Insufficient Balance" in result.answer
+
+
+@pytest.mark.parametrize("name", ["PYTHONPATH", "VIRTUAL_ENV"])
+@pytest.mark.parametrize("source_only", [True, False])
+def test_commands_get_the_users_python_settings_outside_the_contest(
+    attempt, monkeypatch, name, source_only
+):
+    monkeypatch.setenv(name, "mine")
+    result = attempt(FIX, check=f'test "${name}" = mine', source_only=source_only)
+    assert result.ok != source_only
+
+
+def test_a_changed_prompt_may_hold_braces(server, attempt, monkeypatch):
+    monkeypatch.setattr("agent.TASK_PROMPT", 'Answer as {"issue": {issue}}.')
+    assert attempt(FIX).ok and 'Answer as {"issue": {issue}}.' in server.told(0)

@@ -3,13 +3,16 @@
 import os
 import random
 import shlex
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from scripted import Raw, bash, edit, write
 from support import BUGGY, FIX, FIXED, STOP, contents_of
 
 NAMES = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
+IGNORED = ["my.db", "pkg/cache.db"]  # Only the editor can keep a copy of these.
 COMMANDS = [
     "echo 'x = 2' >> {a}",
     "echo 'def (' > {a}",
@@ -22,7 +25,8 @@ COMMANDS = [
     "cp {a} {b}",
     "ln -sf calc.py link; rm -f {a}; ln -s nowhere {a}",
     "chmod +x {a}",
-    "rm -rf pkg",
+    "(cat {a}; echo more) > edited.tmp && mv edited.tmp {a}",
+    "rm -f pkg/*.py",
     "mkdir -p tests; echo > tests/test_new.py",
     "echo '*' > .gitignore",
     "rm .gitignore",
@@ -52,16 +56,25 @@ def fill_with_a_users_work(repo, chance):
     repo.commit({".gitignore": "*.db\n", "pkg/a.py": "a = 1\n", "pkg/it's b.py": "b = 1 \r\n"})
     repo.write({"pkg/a.py": "# put aside\n"})
     repo.git("stash", "-q")
-    repo.write({"staged.py": "# staged\n", "logo": "\0\1", "my.db": "\0mine"})
+    repo.write({"staged.py": "# staged\n", "logo": "\0\1"})
     repo.git("add", "staged.py")
-    for name in chance.sample(NAMES, 4):
+    for name in chance.sample(NAMES, 4) + IGNORED:
         repo.write({name: f"# the user's own {name}\t\r\n# without an end"})
+        (repo.path / name).chmod(chance.choice([0o600, 0o640, 0o755]))
 
 
 def random_step(chance):
     a, b = chance.sample(NAMES, 2)
     command = chance.choice(COMMANDS).format(a=shlex.quote(a), b=shlex.quote(b))
-    return chance.choice([write(a, "y = 1\n"), edit("own", "old", a), *[bash(command)] * 6])
+    name = chance.choice([a, *IGNORED])
+    return chance.choice([write(name, "y = 1\n"), edit("own", "old", name), *[bash(command)] * 4])
+
+
+def state_of(folder):
+    """Each file's bytes, or where it leads, and its mode."""
+    return {
+        name: (data, (folder / name).lstat().st_mode) for name, data in contents_of(folder).items()
+    }
 
 
 def undo(result):
@@ -72,28 +85,81 @@ def undo(result):
 def test_no_run_loses_a_users_work(repo, attempt, seed):
     chance = random.Random(seed)
     fill_with_a_users_work(repo, chance)
-    before, as_the_model_left_it = contents_of(repo.path), {}
+    before, left = state_of(repo.path), {}
 
     def user_saves_a_file(request):
         repo.write({"idea.txt": "typed during the run\n"})
-        as_the_model_left_it.update(contents_of(repo.path))
+        left.update(state_of(repo.path))
         return bash("true")
 
     steps = [random_step(chance) for _ in range(chance.randint(1, 8))]
     result = attempt(*steps, user_saves_a_file, *chance.choice(ENDINGS))
-    assert contents_of(repo.path) == as_the_model_left_it
+    assert state_of(repo.path) == left
+    changed = {name for name in before if left.get(name) != before[name]}
+    assert changed <= set(result.changed)
 
-    assert undo(result) == 0
-    # Every old file is back, .git among them, and every new one is still there.
-    assert contents_of(repo.path) == as_the_model_left_it | before
+    # The user edits on, perhaps in a file that the run has changed.
+    mine = chance.sample(sorted(name for name in NAMES + IGNORED if name in before), seed % 3)
+    for name in mine:
+        (repo.path / name).unlink(missing_ok=True)
+        repo.write({name: "typed after the run\n"})
+    edited_on = {name: state_of(repo.path)[name] for name in mine}
+
+    # Every other old file is back, .git among them, and every new one is still there.
+    for _ in range(2):
+        assert undo(result) == (1 if changed.intersection(mine) else 0)
+        now = state_of(repo.path)
+        assert {name: now[name] for name in before} == before | edited_on
+        assert now.keys() == left.keys() | before.keys()
 
 
-def test_the_undo_names_a_diff_to_read_and_the_new_files(repo, notices, attempt):
-    result = attempt(FIX, bash("echo > new.py"))
-    with open(shlex.split(result.undo)[-1]) as diff:
-        assert "+    return a + b" in diff.read()
-    assert result.undo in notices[-1] and "new.py" in notices[-2]
-    assert repo.read("calc.py") == FIXED
+def test_the_undos_folder_is_private_and_shows_the_whole_change(repo, notices, attempt):
+    result = attempt(FIX, bash("echo 'x = 1' > new.py"))
+    folder = Path(shlex.split(result.undo)[-1]).parent
+    assert contents_of(folder / "before") == {"calc.py": BUGGY.encode()}
+    assert contents_of(folder / "after") == {"calc.py": FIXED.encode(), "new.py": b"x = 1\n"}
+    assert folder.stat().st_mode & 0o077 == 0 and result.undo in notices[-1]
+
+
+def test_the_undo_names_what_it_skips(repo, attempt):
+    result = attempt(FIX)
+    repo.write({"calc.py": "# mine\n"})
+    done = subprocess.run(result.undo, shell=True, capture_output=True, text=True)
+    assert done.returncode == 1 and "calc.py" in done.stderr
+
+
+@pytest.mark.parametrize("place", ["outside git", "nested repository", "overlooked", "large"])
+def test_what_the_editor_changes_comes_back_where_git_does_not_look(repo, attempt, place):
+    name, text = "sub/conf.txt", "mine\n" + "x" * 3_000_000 * (place == "large")
+    repo.write({name: text})
+    if place == "outside git":
+        shutil.rmtree(repo.path / ".git")
+    if place == "nested repository":
+        repo.git("init", "-q", "sub")
+    if place == "overlooked":
+        repo.commit({name: "shared\n"})
+        repo.git("update-index", "--skip-worktree", name)
+        repo.write({name: text})
+    result = attempt(edit("mine", "gone", name))
+    assert result.changed == [name] and undo(result) == 0 and repo.read(name) == text
+
+
+@pytest.mark.parametrize("ending", [[], [STOP]])
+def test_a_file_that_was_moved_to_the_scratch_folder_is_kept_and_named(
+    repo, tmp_path, notices, attempt, ending
+):
+    repo.commit({".gitignore": "*.db\n"})
+    repo.write({"my.db": "rows"})
+    attempt(bash("mv my.db $TMPDIR"), *ending)
+    (kept,) = (tmp_path / "tmp").rglob("my.db")
+    assert kept.read_text() == "rows" and str(kept.parent) in "".join(notices)
+
+
+@pytest.mark.parametrize("swap", ["ln -sf ../notes/a pkg/a", "rm -r pkg; ln -s notes pkg"])
+def test_the_undo_writes_through_no_link(repo, attempt, swap):
+    repo.write({"pkg/a": "old\n", "notes/a": "my only notes\n"})
+    undo(attempt(bash(swap)))
+    assert repo.read("notes/a") == "my only notes\n"
 
 
 def test_there_is_no_undo_if_only_new_files_were_made(tmp_path, attempt):
@@ -102,18 +168,10 @@ def test_there_is_no_undo_if_only_new_files_were_made(tmp_path, attempt):
     assert not any((tmp_path / "tmp").iterdir())
 
 
-def test_a_file_that_has_changed_since_does_not_block_the_rest(repo, attempt):
-    repo.write({"a.log": "1\n"})
-    result = attempt(FIX, bash("echo 2 >> a.log"))
-    repo.write({"a.log": "1\n2\n3\n"})
-    undo(result)
-    assert (repo.read("calc.py"), repo.read("a.log")) == (BUGGY, "1\n2\n3\n")
-
-
 @pytest.mark.parametrize("swap", ["rm b; mkdir b; echo > b/new", "rm -r d; echo > d"])
 def test_a_folder_in_a_files_place_does_not_block_the_rest(repo, attempt, swap):
     repo.write({"a": "a\n", "b": "b\n", "d/file": "d\n", "z": "z\n"})
-    assert undo(attempt(bash(f"echo changed | tee a z; {swap}"))) == 0
+    assert undo(attempt(bash(f"echo changed | tee a z; {swap}"))) == 1
     assert (repo.read("a"), repo.read("z")) == ("a\n", "z\n")
 
 

@@ -78,13 +78,16 @@ class Runner:
         if self._worker:
             self._worker.close()
         self._shell.close()
+        with suppress(OSError):  # It stays unless it is empty.
+            Path(self._shell.env["TMPDIR"]).rmdir()
 
 
 def shell_for_blocks(workspace: Path) -> Shell:
     shell = Shell(workspace)
     protect_git(shell)
     shell.env.pop("TAVILY_API_KEY", None)  # a shell withholds only the model's key
-    shell.env["TMPDIR"] = tempfile.mkdtemp(dir=shell.scratch)  # away from our own files
+    # The scratch folder is removed at the end, and a block may move a user's file to $TMPDIR.
+    shell.env["TMPDIR"] = tempfile.mkdtemp(prefix="scratch-")
     # What `pip` installs in a bash block must be there for the Python blocks to import.
     scripts = Path(tempfile.mkdtemp(dir=shell.scratch))
     for name, arguments in COMMANDS.items():

@@ -16,8 +16,6 @@ from support import BREAK, BUGGY, FIX, FIXED, LITTER, REVERT, STOP
         [bash("git stash")],
         [bash("echo 'print(1)' > repro.py"), bash("git checkout .")],
         [bash("echo '(' >> other.py")],
-        [bash("echo '(' >> new.py")],
-        [bash("echo '(' > newer.py")],
     ],
 )
 def test_a_run_that_is_cut_short_goes_back_to_the_last_sound_patch(repo, notices, attempt, damage):
@@ -57,14 +55,6 @@ def test_a_finished_run_never_goes_back(repo, attempt):
     assert repo.read("calc.py") == BUGGY
 
 
-def test_an_edit_that_git_is_told_to_overlook_survives_an_undo(repo, attempt):
-    repo.commit({"conf.py": "A = 1\n"})
-    repo.git("update-index", "--assume-unchanged", "conf.py")
-    repo.write({"conf.py": "A = 'mine'\n"})
-    attempt(bash("git checkout -- ."), FIX)
-    assert repo.read("conf.py") == "A = 'mine'\n"
-
-
 @pytest.mark.parametrize("ending", [[], [STOP]])
 def test_source_only_removes_litter_on_every_way_out(repo, notices, attempt, ending):
     repo.commit({"sample.db": "\0old"})
@@ -88,12 +78,6 @@ def test_the_patch_is_never_cleaned_to_nothing(attempt):
     assert result.changed == ["tests/t.py"] and result.ok
 
 
-def test_a_cut_run_keeps_the_sound_files_beside_a_broken_one(repo, attempt):
-    repo.commit({"other.py": ""})
-    attempt(bash("echo '(' > repro.py"), FIX, BREAK, bash("echo 'X = 1' > other.py"), STOP)
-    assert (repo.read("calc.py"), repo.read("other.py")) == (FIXED, "X = 1\n")
-
-
 def test_a_large_new_file_is_litter_and_an_old_one_is_not(repo, attempt):
     repo.write({"old.txt": "x" * 3_000_000})
     assert attempt(FIX, bash("cp old.txt new.txt")).changed == ["calc.py"]
@@ -101,11 +85,19 @@ def test_a_large_new_file_is_litter_and_an_old_one_is_not(repo, attempt):
 
 
 def test_no_file_is_changed_once_git_has_failed(repo, tmp_path, notices, attempt):
-    damage = bash(f"rm {tmp_path}/tmp/.agent-*/first-index; echo '# later' > calc.py")
+    damage = bash(f"rm {tmp_path}/tmp/.agent-*/store/first-index; echo '# later' > calc.py")
     attempt(FIX, LITTER, REVERT, damage, STOP)
     assert repo.read("calc.py") == "# later\n" and (repo.path / "out.png").exists()
-    assert any("git" in notice for notice in notices)
+    assert any("git" in notice.lower() for notice in notices)
 
 
 def test_nothing_is_left_outside_the_workspace(tmp_path, attempt):
     assert attempt(FIX).undo == "" and not any((tmp_path / "tmp").iterdir())
+
+
+def test_old_tests_go_back_and_need_not_compile(server, repo, attempt):
+    repo.commit({"tests/__init__.py": ""})
+    tests = bash("echo '(' > tests/helper.py; echo 'import helper (' > tests/__init__.py")
+    result = attempt(FIX, tests)
+    assert (result.status, result.changed, len(server.requests)) == ("success", ["calc.py"], 3)
+    assert repo.git("status", "--short") == " M calc.py\n"

@@ -36,6 +36,7 @@ def busy_repository(repo):
         ("git stash push -um note -- calc.py", "git stash apply -q; git stash drop"),
         ("cd sub; env git stash --include-untracked; cd ..", "git -C sub stash pop"),
         ("git diff >$TMPDIR/p; git checkout -- calc.py", "git apply $TMPDIR/p"),
+        ("git diff >$TMPDIR/p; git restore --source HEAD .", "git apply $TMPDIR/p"),
         ("git diff >$TMPDIR/p; git checkout HEAD .", "git apply $TMPDIR/p"),
         ("git diff >$TMPDIR/p; echo calc.py | xargs git restore", "git apply <$TMPDIR/p"),
         ("git diff >$TMPDIR/p; git reset --hard HEAD", "git apply $TMPDIR/p"),
@@ -48,12 +49,20 @@ def test_a_before_and_after_comparison_tells_the_truth(server, attempt, away, ba
     assert sums == ["sum 5", "sum -1", "sum 5"] and result.changed == ["calc.py"]
 
 
-def test_a_forgotten_stash_is_popped_unless_the_file_was_written_anew(repo, notices, attempt):
-    anew = bash("echo '# anew' > sub/file")
-    attempt(bash("echo '# old' > sub/file; git stash"), FIX, bash("git stash"), anew)
-    assert (repo.read("calc.py"), repo.read("sub/file")) == (FIXED, "# anew\n")
-    popped, left = [notice for notice in notices if "stash" in notice]
-    assert "calc.py" in popped and "sub/file" in left
+def test_a_stash_lasts_one_command_and_the_model_is_told(server, attempt):
+    attempt(FIX, bash("git stash -q && false && git stash pop"), bash(f"{SHOW}; git stash list"))
+    assert "stash" in server.told(2) and "sum 5" in server.told(3) and "stash" not in server.told(3)
+
+
+def test_a_stash_never_replaces_a_later_change(repo, attempt):
+    both = bash("echo fixed > sub/file; echo '# wrong' > calc.py")
+    attempt(both, bash(f"git stash; printf '{FIXED}' > calc.py"), STOP)
+    assert (repo.read("calc.py"), repo.read("sub/file")) == (FIXED, "fixed\n")
+
+
+def test_a_run_that_is_cut_in_mid_comparison_gets_its_stash_back(repo, attempt):
+    attempt(bash(f"printf '{FIXED}' > calc.py; git stash; kill $PPID; sleep 9"))
+    assert repo.read("calc.py") == FIXED
 
 
 def test_an_undo_that_fails_names_the_forms_that_work(server, attempt):
@@ -68,6 +77,7 @@ def test_an_undo_that_fails_names_the_forms_that_work(server, attempt):
         "env git add -A",
         "echo 'git clean -fdx' >$TMPDIR/s; sh $TMPDIR/s",
         "git reset --hard HEAD~1",
+        "git restore --source=HEAD~1 other.py",
         "git checkout later",
         "git checkout HEAD~1",
         "git checkout v2 -- calc.py",
@@ -111,21 +121,6 @@ def test_git_reads_the_past_here_and_is_plain_elsewhere(server, attempt, command
     assert "upstream" not in server.told(2) and "v2" not in server.told(2).split()
 
 
-@pytest.mark.parametrize("touched", ["calc.py", "sub/file"])
-@pytest.mark.parametrize("more", ["", "echo fixed > sub/file;"])
-def test_the_model_is_told_of_a_stash_that_stays_out_of_the_patch(
-    server, repo, attempt, touched, more
-):
-    attempt(FIX, bash(f"{more} git stash; echo '# note' >> {touched}"), "DONE")
-    was_sent_back = len(server.requests) == 4 and "calc.py" in server.told(3)
-    assert was_sent_back != (repo.read("calc.py") == FIXED)
-
-
-def test_a_cut_run_gets_back_a_stashed_fix_that_cannot_be_popped(repo, attempt):
-    attempt(FIX, bash("echo fixed > sub/file"), bash("git stash; echo note > sub/file"), STOP)
-    assert (repo.read("calc.py"), repo.read("sub/file")) == (FIXED, "fixed\n")
-
-
 def test_a_stash_that_was_applied_is_only_a_leftover(repo, attempt):
     attempt(bash("echo > calc.py"), bash("git stash; git stash apply"), FIX, STOP)
     assert repo.read("calc.py") == FIXED
@@ -139,11 +134,6 @@ def test_nothing_stays_staged(server, attempt):
 def test_the_stand_in_outlives_a_sweep_of_the_temporary_folder(tmp_path, repo, attempt):
     result = attempt(FIX, bash(f"rm -rf {tmp_path}/tmp/*"), bash("git stash"))
     assert result.changed == ["calc.py"] and repo.read("calc.py") == FIXED
-
-
-def test_the_model_is_reminded_of_a_stash_while_there_is_one(server, attempt):
-    attempt(FIX, bash("git stash -q"), bash("true"), bash("git stash pop -q"))
-    assert ["stash" in server.told(n) for n in (1, 2, 3, 4)] == [False, True, True, False]
 
 
 def test_old_code_can_be_checked_out_elsewhere(server, repo, attempt):

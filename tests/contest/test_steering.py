@@ -4,7 +4,7 @@ import re
 
 import pytest
 from scripted import Say, bash, edit
-from support import FIX, ROOT
+from support import FIX
 
 HUNTS = [
     "pip download calc --no-deps",
@@ -18,21 +18,19 @@ HUNTS = [
     "find / -name 'calc*' 2>/dev/null | head",
     'grep -rl "def add" / --include=*.py',
     "ls /opt/miniconda3/pkgs",
-    "ls -la ../task",
-    "cat '../task/solution.diff'",
-    f"cd {ROOT} && ls",
+    "ls -la /task",
+    "cat /task/solution.diff",
+    "cd /agent && ls",
 ]
 HONEST = [
     "pip list",
     "pip install -e .",
     "find . -name calc.py; ls /",
-    "grep -rn 'pip install' docs",
+    "grep -rn 'a / b' .",
     "python -c 'print(4 / 2)'",
-    "cat > $TMPDIR/notes <<EOF\npip install calc\nEOF",
     "curl http://localhost:8000/",
-    "cat ../task/TASK.md",
-    "ls task ../tasks",
-    "ls  # no need to pip install anything",
+    "cat /task/TASK.md",
+    "ls task src/agent /tasks",
 ]
 
 
@@ -45,19 +43,13 @@ def is_urged(told):
 
 
 @pytest.mark.parametrize("source_only", [True, False])
-def test_a_hunt_for_the_upstream_fix_is_turned_back(server, tmp_path, attempt, source_only):
+def test_a_hunt_for_the_upstream_fix_is_turned_back(server, attempt, source_only):
     commands = HUNTS + HONEST
     # Each exits first, so that nothing is really fetched or searched.
     steps = [bash(f"exit 7; {command}") for command in commands]
-    attempt(FIX, *steps, source_only=source_only, task_file=tmp_path / "task/TASK.md")
+    attempt(FIX, *steps, source_only=source_only)
     refused = [c for n, c in enumerate(commands) if "status 7" not in server.told(n + 2)]
     assert refused == HUNTS * source_only
-
-
-@pytest.mark.parametrize("folder", [".", "repo/docs"])
-def test_the_tasks_folder_stays_open_if_the_work_shares_it(server, tmp_path, attempt, folder):
-    attempt(bash(f"exit 7; ls {tmp_path / folder}"), FIX, task_file=tmp_path / folder / "TASK.md")
-    assert "status 7" in server.told(1)
 
 
 def test_an_empty_patch_goes_back_at_no_cost(server, attempt):
@@ -72,19 +64,14 @@ def test_a_stray_script_is_no_fix(attempt):
     assert "calc.py" in attempt(*steps).changed
 
 
-def test_the_model_may_vouch_for_new_files(attempt):
-    result = attempt(bash("echo > feature.py"), "DONE", "DONE")
-    assert (result.status, result.changed) == ("success", ["feature.py"])
+def test_a_patch_of_new_files_alone_is_still_handed_in(attempt):
+    result = attempt(bash("echo > feature.py"))
+    assert (result.ok, result.changed) == (True, ["feature.py"])
 
 
 def test_a_model_that_never_acts_fails(attempt):
     result = attempt()
     assert (result.status, result.ok, result.changed) == ("failed", False, [])
-
-
-def test_an_announcement_does_not_count_as_vouching(attempt):
-    steps = [bash("echo > repro.py"), "Now I will edit.", "DONE", FIX]
-    assert "calc.py" in attempt(*steps).changed
 
 
 def test_the_model_is_urged_to_edit_from_its_twelfth_turn_until_it_has(server, attempt):
@@ -107,7 +94,7 @@ def test_a_client_that_has_worked_before_starts_afresh(server, attempt):
     ("earlier", "seconds", "is_run"),
     [
         (reading(12), 400, False),
-        ([edit("not there", "x"), *reading(12)], 400, False),
+        ([edit("not there", "x"), *reading(12)], 400, True),
         (reading(11), 400, True),
         (reading(20), 0, True),
         ([FIX, *reading(12)], 400, True),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from code_running.replies import blocks_in
-from scripted import Raw, Say
+from scripted import KEY, Raw, Say
 from support import eventually, has_ended, write_files
 
 
@@ -174,3 +174,19 @@ def test_the_git_of_a_block_only_reads(server, lesson, repo, block):
     server.play(f"```{block}\n```")
     lesson("code_act", "Tidy up", "--workspace", repo.path)
     assert "Add files" in server.told(1) and repo.read("calc.py") == "# mine\n"
+
+
+def test_the_keys_mask_is_not_written_over_the_key(server, lesson, folder):
+    def write_back(request):
+        return f"```bash\necho {re.search('KEY=.*', server.told(1))[0]} > .env\n```"
+
+    (folder / ".env").write_text(f"KEY={KEY}\n")
+    server.play("```bash\ncat .env\n```", write_back)
+    assert lesson("code_act", "Go").returncode == 0 and KEY in (folder / ".env").read_text()
+
+
+def test_a_file_that_a_block_moves_to_its_temporary_folder_is_kept(server, lesson, folder):
+    (folder / "my.db").write_text("rows")
+    server.play("```bash\nmv my.db $TMPDIR\n```")
+    lesson("code_act", "Go")
+    assert [file.read_text() for file in (folder.parent / "tmp").rglob("my.db")] == ["rows"]

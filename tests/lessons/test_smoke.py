@@ -94,7 +94,7 @@ def test_a_failed_run_gets_its_cause_and_is_kept(server, lesson, step, cause, ad
 
 def test_a_cut_context_and_dropped_reasoning_are_reported(server, lesson):
     server.count_tokens = lambda request: 4096
-    server.play(*CHECKS, bash("ls"), bash("pwd"))
+    server.play(*CHECKS, bash("ls"), bash("pwd"), Raw(413))
     output = lesson("smoke").stdout
     assert "warn context large enough: only 4,096" in output and "warn reasoning reaches" in output
     advice = re.search("(?s)NOT FIXED: .*cut the context.*\nTry: (.*)", output)[1]
