@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-from scripted import KEY, Raw, Server, bash, call, stream_of
+from scripted import KEY, Raw, Server, bash, call, edit, stream_of
 from support import FIX, Repository, command_for
 
 FLOOR = [sys.executable, "-c", "import httpx; httpx.Client()"]
@@ -46,22 +46,24 @@ def seconds(action):
     return time.monotonic() - started
 
 
-def run_agent(repo, *steps, time_limit=600):
+def run_agent(repo, *steps, time_limit=600, issue=ISSUE):
     """Play the steps, and give the server and the seconds until its first request."""
     with closing(TimingServer()) as server:
         server.play(*steps)
         env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "OPENAI_API_KEY": KEY}
-        flags = ["--task", ISSUE, "--source-only", "--yes", "--time-limit", time_limit]
+        flags = ["--task-file", "-", "--source-only", "--yes", "--time-limit", time_limit]
         command = command_for("agent.py", *flags, "--base-url", server.url, "--model", "m")
         started = time.monotonic()
         with tempfile.TemporaryFile() as log:
-            subprocess.run(command, cwd=repo.path, env=env, stdout=log, stderr=log)
+            subprocess.run(
+                command, cwd=repo.path, env=env, input=issue.encode(), stdout=log, stderr=log
+            )
     return server, server.arrived[0] - started
 
 
 def report(what, value, target, unit):
     verdict = "met" if value <= target else "MISSED"
-    print(f"{what:<54}{value:>8.2f} {unit:<6}target {target:<8.2f}{verdict}")
+    print(f"{what:<58}{value:>8.2f} {unit:<6}target {target:<8.2f}{verdict}")
     return value <= target
 
 
@@ -124,6 +126,30 @@ def first_request(repo):
     yield report("First request without the issue", size, 2100, "bytes")
 
 
+def growth(what, small, large):
+    """Ten times the input may take ten times as long, with a half more for noise."""
+    return report(f"{what} ({large:.2f} / {small:.2f} s)", large / small, 15, "x")
+
+
+def failed_edit(repo):
+    def seconds_in(megabytes):
+        lines = (f"value_{n:07} = compute(first, {n:07}, 9)\n" for n in range(megabytes * 24_400))
+        repo.write({".gitignore": "big.txt\n", "big.txt": "".join(lines)})
+        slips = [edit(f"value_7 = compute(frist, {n}, 9)", "x", "big.txt") for n in range(3)]
+        return turn_seconds(repo, slips)
+
+    yield growth("Failed edit, 50 MB / 5 MB", seconds_in(5), seconds_in(50))
+
+
+def long_issue(large):
+    def seconds_for(kilobytes):
+        issue = "".join(f"pkg{n:06}/mod.py a-b " for n in range(kilobytes * 25))
+        issue += "-a" * (kilobytes * 250)  # A pasted blob has no spaces.
+        return median(run_agent(large, issue=issue)[1] for _ in range(5))
+
+    yield growth("First request, issue of 1 MB / 100 kB", seconds_for(100), seconds_for(1000))
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         small, large = Repository(Path(folder, "small")), Repository(Path(folder, "large"))
@@ -134,7 +160,7 @@ def main():
         else:
             large.commit({f"p{n // 20}/m{n}.py": f"x = {n}\n" * 500 for n in range(7000)})
         met = [*start_up(small, large), *turns(large), *memory(small)]
-        met += [*first_request(small), *untracked(small)]
+        met += [*first_request(small), *long_issue(large), *failed_edit(small), *untracked(small)]
     return 0 if all(met) else 1
 
 
