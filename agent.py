@@ -50,7 +50,7 @@ import httpx
 __all__ = ["Agent", "AgentError", "Client", "Result", "Shell", "Tool", "protect_git", "solve"]
 __all__ += ["Printer", "confirm", "option", "positive", "printable"]
 
-# The contest's limits are the defaults.
+# The defaults are the limits of the AgentScore contest, for which this agent was written.
 TIME_LIMIT = 600  # seconds
 MEMORY_LIMIT = 2048  # MiB
 
@@ -94,7 +94,14 @@ def is_looping(text: str) -> bool:
 # The ReAct loop: the model reasons, its calls are run, and it sees what came of them. The list of
 # messages is all that it remembers. Servers bill little for a prefix that they have seen, so the
 # list only grows, until a server refuses it, as with HTTP 413. Then the 413 trimmer shortens it.
-# The loop is handed a `Client` and some `Tool`s, and takes no other name from the sections below.
+# A reply that is cut off, empty or unreadable is a "slip", and goes back with a note. The loop is
+# handed a `Client`, which gives it each `Reply`, and some `Tool`s. The messages look like this:
+#
+#   {"role": "user", "content": "Which files are here?"}
+#   {"role": "assistant", "content": "", "tool_calls": [{"id": "c1", "type": "function",
+#       "function": {"name": "bash", "arguments": '{"command": "ls"}'}}]}
+#   {"role": "tool", "tool_call_id": "c1", "content": "calc.py"}
+#   {"role": "assistant", "content": "Only calc.py."}
 
 IDLE_WARNING = 3  # Two turns that bring nothing new may be a second look, but three are a rut.
 IDLE_LIMIT = 12  # After this many, no warning will help.
@@ -221,8 +228,9 @@ class Agent:
     def _say(self, text: str) -> Json:
         """Add a user message, after whatever a server wants to see before one."""
         # Every call needs a result, even if Ctrl-C ended the last run before it had one.
-        reply, *results = turns_of(self.messages)[-1] or [{}]
-        for call in reply.get("tool_calls", [])[len(results) :]:
+        last_turn = turns_of(self.messages)[-1]
+        calls = [call for message in last_turn for call in message.get("tool_calls", [])]
+        for call in calls[len(last_turn) - 1 :]:  # The results follow their reply, in order.
             self._add("tool", "[interrupted]", tool_call_id=call["id"])
         # The user and the model must take turns.
         if self.messages and self.messages[-1]["role"] in ("user", "tool"):
@@ -276,13 +284,19 @@ def halve(message: Json) -> Json:
 
 # ==== Client ======================================================================================
 # The streaming client: messages go in, and one valid reply comes out. Servers stall, refuse and
-# break off, each in its own words, so a failure is simply tried again. There are two exceptions:
-# a request that is too large goes back to the loop's trimmer, and one that is invalid twice loses a
-# field that the server has never accepted. `_recover` has these rules, and says when to give up.
+# break off, each in its own words, so a failure is simply tried again. `_recover` has the
+# exceptions, in this order:
+#
+#   too large                   The loop's trimmer shortens the history (`TooLarge`).
+#   a wrong key, URL or model   The run ends, with advice.
+#   invalid twice               A field that the server has never accepted is left out.
+#   invalid for a while         The loop takes something out of the history (`Refused`).
+#   out of patience             The run ends, with the server's words.
+#
 # This section needs the next one, Replies. Of a `Tool` it reads only the `schema`.
 
 MAX_BODY = 4 * 2**20  # The contest takes no request of more bytes.
-DEFAULT_OPTIONS: Json = {  # The later one stands here, the likelier a server is to refuse it.
+DEFAULT_OPTIONS: Json = {  # Those that the fewest servers take come last.
     "max_tokens": 4096,
     "temperature": 0.2,
     "stream_options": {"include_usage": True},
@@ -325,7 +339,7 @@ class Client:
     base_url: str
     model: str
     api_key: str = ""
-    patience: float = TIME_LIMIT  # the seconds for one reply, of which every wait is a share
+    patience: float = TIME_LIMIT  # the seconds to go on retrying; the long waits are shares of it
     on_event: OnEvent = lambda kind, data: None
     options: Json = field(default_factory=dict)  # A value of None leaves a default out.
 
@@ -364,7 +378,8 @@ class Client:
                 failures.append(failure)
                 self._recover(failures, request, age=time.monotonic() - started)
 
-        del self._refused[known_refusals:-1]  # Of the new suspects, only the last is surely guilty.
+        # If it worked only after A and then B were left out, B stays out, and A gets another try.
+        del self._refused[known_refusals:-1]
         self._accepted.update(fields_of(request), reply.message)
         self.complaint = ""
         if reply.is_from_ollama and not self.usage["turns"]:
@@ -637,7 +652,10 @@ def merge(whole: Json, piece: Json) -> None:
 
 def place_of(item: Json, items: list[Json]) -> Json:
     """The earlier item that this one continues, or else a new one at the end of the list."""
-    # Most servers send a call in fragments. Some send each whole, and may give all the same index.
+    # Most servers send a call in fragments, of which the later ones have only the index:
+    #   {"index": 0, "id": "c1", "function": {"name": "bash", "arguments": '{"comm'}}
+    #   {"index": 0, "function": {"arguments": 'and": "ls"}'}}
+    # Some send each call whole, and may give them all the same index.
     function = item.get("function") or {}
     is_whole_call = function.get("name") and parse_object(function.get("arguments")) is not None
     marks = [name for name in ("index", "id", "type") if item.get(name) not in (None, "")]
@@ -740,9 +758,10 @@ def parse_object(value: Any) -> Json | None:
 
 
 # ==== Tools =======================================================================================
-# The tool layer. A tool is a plain function: text in, text out. `Tool` describes it to the model
-# and checks what the model sends. The coding agent has a `Shell` that no command can hang or flood,
-# and an `Editor` that changes exactly what was asked or says why not. This needs only the head.
+# The tool layer. A tool is a plain function whose result becomes text. `Tool` describes it to the
+# model and checks what the model sends. The coding agent has a `Shell` that no command can hang or
+# flood, and an `Editor` that changes exactly what was asked or says why not. This section needs
+# only the head.
 
 JSON_TYPES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
 JSON_TYPES |= {list: "array", dict: "object"}
@@ -820,7 +839,7 @@ Process = subprocess.Popen[bytes]
 class Shell:
     """Runs each command in a fresh bash, in a session of its own.
 
-    A session is the kernel's name for a process and all that it starts, so nothing gets lost.
+    A session is the kernel's name for a process and all that it starts, so we can find them all.
     """
 
     def __init__(self, workspace: str | Path = ".", memory_limit: int = MEMORY_LIMIT) -> None:
@@ -970,14 +989,14 @@ class Editor:
 
     def __init__(self, shell: Shell) -> None:
         self.shell = shell
-        self.met: set[str] = set()  # the workspace's files that the model has tried to change
+        self.touched: set[str] = set()  # the workspace's files that the model has tried to change
         self.originals = shell.private / "originals"  # For the undo, each is first copied here.
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> str:
         """Replace old_string with new_string. Copy it exactly; one line is best."""
-        file = self._meet(file_path)
+        file = self._touch(file_path)
         data = file.read_bytes()
         if old_string in ("", new_string):
             raise ValueError("old_string must be text from the file, and new_string must differ")
@@ -995,7 +1014,7 @@ class Editor:
 
     def write(self, file_path: str, content: str) -> str:
         """Create or overwrite a whole file."""
-        file = self._meet(file_path)
+        file = self._touch(file_path)
         old = contents_of(file) or b""
         old.decode()  # This refuses a file that is not UTF-8, since the model cannot have read it.
         if old.startswith(codecs.BOM_UTF8):
@@ -1005,7 +1024,9 @@ class Editor:
         # Models write one function and "the rest stays as it is" over a whole module.
         drops_most = len(old) > 200 and len(data) < len(old) / 2
         name = os.path.relpath(file, self.shell.workspace)
-        was_there = name in self.met and (self.originals / name).exists()  # Else it is the model's.
+        was_there = (
+            name in self.touched and (self.originals / name).exists()
+        )  # Else it is the model's.
         if drops_most and was_there:
             raise ValueError(
                 f"not written: that would drop most of {file_path}. To change a part, use edit. "
@@ -1014,7 +1035,7 @@ class Editor:
         save(file, data)
         return f"Wrote {file_path}."
 
-    def _meet(self, path: str) -> Path:
+    def _touch(self, path: str) -> Path:
         """Find the file that a path means, if the model may change it, and keep its original."""
         # Models write $TMPDIR/a.py or ${TMPDIR}/a.py here, as they would in the shell.
         path = re.sub(r"^\$\{?(\w+)\}?", lambda name: self.shell.env.get(name[1], "/"), path)
@@ -1023,9 +1044,9 @@ class Editor:
             return file
         if not file.is_relative_to(self.shell.workspace) or ".git" in map(str.lower, file.parts):
             raise PermissionError("use a path relative to the workspace or in $TMPDIR, not in .git")
-        if (name := os.path.relpath(file, self.shell.workspace)) not in self.met:
+        if (name := os.path.relpath(file, self.shell.workspace)) not in self.touched:
             copy(file, self.originals / name)
-            self.met.add(name)
+            self.touched.add(name)
         return file
 
 
@@ -1121,10 +1142,10 @@ holds_old_files() { [[ $(find "$1" -maxdepth 2 ! -newer "$0" 2>/dev/null) ]]; }
 # A repository that a test makes, in $TMPDIR or under .tox, is none of these three.
 is_protected() {
   [[ $git_dir/ == "$common_dir"/* ]] ||  # the workspace's own, with its worktrees and submodules
-    [[ $git_dir && $top == "${git_dir%.git}"* ]] ||  # one above it, such as a superproject
+    [[ $git_dir && $top == "${git_dir%.git}"* ]] ||  # one above it: /a/.git, if top is /a/b
     { [[ $git_dir == "$top"/* ]] && holds_old_files "$git_dir"; }  # one below it
 }
-# `init` and `clone` are about the path that they end with, or else about the current folder.
+# `init` and `clone` are about the path in their last word, ${!#}, or else the current folder.
 [[ ${!#} == */* ]] && folder=${!#} || folder=.
 is_new_repository() { [[ $1 == init || $1 == clone ]] && ! holds_old_files "$folder"; }
 # If no word is left, there was no command at all, as in `git --version`.
@@ -1233,7 +1254,7 @@ class Patch:
         self.editor, self.shell, self.workspace = editor, editor.shell, editor.shell.workspace
         self.top = self.workspace  # the repository's top folder, once `begin` has asked git
         self.start = self.latest = ""  # These snapshots stay empty outside git.
-        self.modes: dict[str, int] = {}  # the mode of each file in the first snapshot
+        self.modes: dict[str, int] = {}  # the old files that git watches, each with its mode
         self.edited: set[str] = set()  # those of these files that differ in the latest
         self.new: set[str] = set()  # the files that were not there at the start
         self.text: set[str] = set()  # the edited and new files that git can show as text
@@ -1288,7 +1309,7 @@ class Patch:
         self.edited, self.new, self.latest = set(differences) - new, new, snapshot
 
     def differences(self, old: str, new: str) -> dict[str, bool]:
-        """The files that differ between two snapshots, and whether each is text."""
+        """The files that differ between two snapshots, less our logs, and whether each is text."""
         flags = ["-r", "-z", "--numstat", "--relative", "--ignore-submodules"]
         differences = {}
         for row in split_names(self.git("diff-tree", *flags, old, new, *self._scope)):
@@ -1298,15 +1319,15 @@ class Patch:
                 differences[name] = lines_added != "-"
         return differences
 
-    def unseen(self) -> set[str]:
+    def changed_behind_git(self) -> set[str]:
         """The changed files of which only the editor has the original, such as an ignored .env."""
         # Where git has a file too, its version is the older, since `bash` may have come first.
-        names = self.editor.met.difference(self.modes)
+        names = self.editor.touched.difference(self.modes)
         old, new = self.editor.originals, self.workspace
         return {name for name in names if contents_of(old / name) != contents_of(new / name)}
 
     def files(self) -> list[str]:
-        return sorted(self.edited | self.new | self.unseen())
+        return sorted(self.edited | self.new | self.changed_behind_git())
 
     def old_contents(self, name: str) -> bytes:
         """What a file held at the start, as far as we know."""
@@ -1316,7 +1337,9 @@ class Patch:
 
     def save_undo(self) -> str:
         """Fill a folder with before/, after/ and undo.py, and return the command that runs that."""
-        copied = {name for name in self.unseen() if (self.editor.originals / name).is_file()}
+        copied = {
+            name for name in self.changed_behind_git() if (self.editor.originals / name).is_file()
+        }
         if not (self.edited or copied):
             return ""
         folder = Path(tempfile.mkdtemp(prefix="undo-"))  # Only its owner may look into it.
@@ -1332,7 +1355,7 @@ class Patch:
                 (before / name).chmod(self.modes[name])  # Git knows only whether a file can be run.
         for name in copied:
             copy(self.editor.originals / name, before / name)
-        for name in self.edited | self.text | self.unseen():
+        for name in self.edited | self.text | self.changed_behind_git():
             copy(self.workspace / name, after / name)
 
         (folder / "undo.py").write_text(f"top = {str(self.top)!a}\n{UNDO_SCRIPT}")
@@ -1634,7 +1657,7 @@ class Job:
 
     def sources(self) -> list[str]:
         """The changed files that must compile."""
-        names = self.patch.text | self.patch.unseen()
+        names = self.patch.text | self.patch.changed_behind_git()
         return sorted(name for name in names if name.endswith(".py"))
 
     def new_syntax_error(self, name: str) -> str:
@@ -1666,7 +1689,7 @@ class Job:
 
     def review(self, answer: str) -> str:
         """Take a reply without a call for the answer. Return an objection if it may not stand."""
-        if self.turn > self.last_answer_turn + 1:
+        if self.turn > self.last_answer_turn + 1:  # The model has acted since its last answer.
             self.answers = []
         self.answers.append(re.sub(DONE, "", answer).strip())
         self.last_answer_turn = self.turn
@@ -1674,7 +1697,7 @@ class Job:
         return self.doubt(says_done=bool(re.search(DONE, answer))) or self.run_checks()
 
     def doubt(self, says_done: bool) -> str:
-        """An answer with no DONE or no change goes back once, and the next one stands."""
+        """An answer with no DONE or no change goes back, but a second one in a row stands."""
         if len(self.answers) > 1:
             return ""
         if not says_done:  # It could be a mere announcement, such as "Now I will edit the file".
@@ -1683,7 +1706,7 @@ class Job:
         return NO_CHANGE_NOTE if self.is_tracked and not self.patch.files() else ""
 
     def run_checks(self) -> str:
-        """Return an objection if the code does not compile or the check fails, at one attempt."""
+        """Object if the code does not compile or the check fails. That uses up an attempt."""
         output, status = self.run_command(self.check or "true", self.clock.time_limit)
         if status == 0 and not self.syntax_errors:
             return ""
@@ -1790,7 +1813,9 @@ class ContestJob(Job):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.stand_in = self.patch.store  # So it shares its objects with the snapshots.
+        # The throw-away repository is made around the snapshots' object folder. So they can be
+        # compared with its stashes, and files can be restored from either.
+        self.stand_in = self.patch.store
         self.last_sound_fix = ""  # the newest snapshot that held one
 
     def prepare(self) -> None:
@@ -1854,7 +1879,7 @@ class ContestJob(Job):
             raise PermissionError(HUNT_NOTE)
         # Many good runs edit late, so we insist only when the clock is short as well.
         is_overdue = self.turn > READING_TURNS and self.clock.share_used() >= 0.6
-        has_used_editor = bool(self.editor.met)
+        has_used_editor = bool(self.editor.touched)
         if is_overdue and self.has_never_fixed() and not has_used_editor:
             raise PermissionError(EDIT_FIRST_NOTE)
         output = super().bash(command, timeout)
