@@ -1,79 +1,80 @@
 # SPDX-License-Identifier: MIT-0
-"""A small coding agent to copy: a loop, a trimmer, a streaming client, a shell and a clock.
+"""A small coding agent to copy: a ReAct loop, a 413 trimmer, a streaming client and two tools.
 
     export OPENAI_BASE_URL=... OPENAI_MODEL=... OPENAI_API_KEY=...
     python small_agent.py --workspace path/to/repository --task "median([1, 2]) should be 1.5"
 
+Or import it. A tool of your own is a plain function with a docstring:
+
+    answer = solve("Is the weather in README.md right?", tools=[bash, edit, weather])
+
 It needs only httpx. Each cure for a fault of break_it.py is marked with the fault's name.
 
 It runs commands that a model wrote, with your permissions, and is no sandbox. Unlike agent.py, it
-does not guard .git or the memory, find the project's Python, check the patch or offer an undo. It
-believes a model that stops early, and only the clock stops one that repeats itself.
+does not guard .git or the memory, find the project's Python, check the patch or offer an undo.
 """
 
 import argparse
+import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any, NoReturn
+from pathlib import Path
+from typing import IO, Any
 
 import httpx
 
 Json = dict[str, Any]
+Tool = Callable[..., object]
+
+
+class AgentError(Exception):
+    """What ends a run: the server has refused us, or the time is up."""
 
 
 def show(text: str, end: str = "\n") -> None:
     print(text, end=end, file=sys.stderr, flush=True)
 
 
-def stop(reason: str) -> NoReturn:
-    """End the run with exit status 1. On the way out, each `finally` still does its work."""
-    sys.exit(f"\nerror: {reason}")
-
-
-# ==== The loop ====================================================================================
+# ==== Loop ========================================================================================
 # The model thinks, its calls are run, and it sees what came of them. A reply without a call is the
 # answer. The list of messages is all that the agent remembers.
 
-PROMPT = """You are a software engineer. Do the user's task in the current folder with the bash \
-tool: read the code, change it, and check the change. Then reply with a short summary."""
 CUT_NOTE = "Your reply was cut off, empty or not valid JSON, so nothing was run. Take a small step."
+EARLY_NOTE = "No tool was called. If the task needs one, call it now. If not, answer again."
 
 
-def solve(task: str) -> None:
-    messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": task}]
+def react(messages: list[Json], tools: Iterable[Tool]) -> str:
+    """Add to the messages until the model answers the last of them, and return that answer."""
+    table = {tool.__name__: tool for tool in tools}
+    # A small model often only says what it would do. So a first reply with no call goes back.
+    may_answer = False
     while True:
-        reply, finish_reason = think(messages)
+        reply, is_cut = think(messages, table.values())
         messages.append(reply)
-        if finish_reason == "length" or not is_whole(reply):
+        if is_cut:
             # Cure for `cut`: half a reply is no answer. Its calls are taken out, because a server
             # refuses every later request once the history holds a broken one.
             reply.pop("tool_calls", None)
             reply["content"] += "[cut off]"
             messages.append({"role": "user", "content": CUT_NOTE})
-            show(CUT_NOTE)
         elif "tool_calls" in reply:
             for call in reply["tool_calls"]:
-                result = f"{act(call['function'])}\n[{seconds_left():.0f} s left]"
+                result = f"{act(call['function'], table)}\n[{seconds_left():.0f} s left]"
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
                 show(result)
+        elif may_answer:
+            return str(reply["content"]).strip()
         else:
-            return
-
-
-def is_whole(reply: Json) -> bool:
-    """Not every server says that it has cut a reply, but broken JSON or an empty reply shows it."""
-    try:
-        calls = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls", [])]
-    except ValueError:
-        return False
-    return bool(calls or reply["content"].strip())
+            messages.append({"role": "user", "content": EARLY_NOTE})
+        may_answer = True
 
 
 def trim(messages: list[Json]) -> None:
@@ -83,50 +84,45 @@ def trim(messages: list[Json]) -> None:
     """
     starts = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if len(starts) < 2:
-        stop("The request is too large for the server, and no old turn is left to forget.")
+        raise AgentError("The request is too large for the server, and no old turn is left.")
     del messages[starts[0] : starts[len(starts) // 2]]
 
 
-# ==== The client ==================================================================================
-# Messages go in, and one reply comes out. It arrives as lines of `data: {JSON}`, each with a piece
-# of the text, of the reasoning or of a call.
+# ==== Client ======================================================================================
+# Messages go in, and one reply comes out. A failure that may pass is tried again.
 
-URL, MODEL = os.getenv("OPENAI_BASE_URL", "").strip().rstrip("/"), os.getenv("OPENAI_MODEL")
-# The key is taken out of the environment, so that the model's commands do not inherit it.
-KEY = os.environ.pop("OPENAI_API_KEY", "").strip() or "none"
+SETTINGS = ("OPENAI_BASE_URL", "OPENAI_MODEL", "OPENAI_API_KEY")
+OPTIONS: Json = {}  # These go into each request, as does --option. None of them suits every server.
 FIRST_TRIES = 4  # A server that has never answered is probably set up wrongly.
-BROKEN_OFF = ("", "error", "aborted", "insufficient_system_resource")  # These are finish reasons.
 
 
 class TryAgain(Exception):
     """The next request may work."""
 
 
-def think(messages: list[Json]) -> tuple[Json, str]:
-    """Ask until a reply has come to its end. Gives the reply, and the reason why it ended."""
+def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]:
+    """Ask until a reply has come to its end. Return it, and whether it was cut off."""
     failures = 0
     while True:
         try:
-            return ask(messages)
+            return ask(messages, tools)
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            is_first_request = len(messages) == 2
-            if is_first_request and failures == FIRST_TRIES:
-                stop(f"No reply from OPENAI_BASE_URL ({URL}): {error}")
+            if failures == FIRST_TRIES and len(messages) <= 2:  # No reply has joined the task.
+                raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
             time.sleep(min(2**failures / 4, 30))
 
 
-def ask(messages: list[Json]) -> tuple[Json, str]:
-    tools = [{"type": "function", "function": BASH}]
-    # Add options here, such as "reasoning_effort": "none". No option suits every server.
-    body = json.dumps({"model": MODEL, "messages": messages, "tools": tools, "stream": True})
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    # A model on a CPU can be silent for minutes, so it gets half of the time that is left.
-    with httpx.stream(
-        "POST", f"{URL}/chat/completions", content=body, headers=headers, timeout=seconds_left() / 2
-    ) as response:
+def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
+    url, model, key = endpoint()
+    schemas = [{"type": "function", "function": schema_of(tool)} for tool in tools]
+    request = {"model": model, "messages": messages, "tools": schemas or None, "stream": True}
+    body = json.dumps({k: v for k, v in (request | OPTIONS).items() if v is not None})
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    silence = seconds_left() / 2  # A model on a CPU can be silent for minutes.
+    with httpx.stream("POST", url, content=body, headers=headers, timeout=silence) as response:
         if response.is_success:
             return read_reply(response)
         response.read()
@@ -137,21 +133,39 @@ def ask(messages: list[Json]) -> tuple[Json, str]:
         raise TryAgain(f"the history was shortened after {words}")
     if status in (408, 429) or status >= 500:
         raise TryAgain(words)
-    stop(f"{words} (check OPENAI_BASE_URL, OPENAI_MODEL and OPENAI_API_KEY)")
+    raise AgentError(f"{words} (check {', '.join(SETTINGS)})")
 
 
-def read_reply(response: httpx.Response) -> tuple[Json, str]:
-    reply, finish_reason = {"role": "assistant", "content": ""}, ""
+def endpoint() -> tuple[str, str, str]:
+    url, model, key = (os.getenv(name, "").strip() for name in SETTINGS)
+    if not (httpx.URL(url).scheme in ("http", "https") and model):
+        raise AgentError("Set OPENAI_BASE_URL to an http:// or https:// URL, and OPENAI_MODEL.")
+    if not (key.isascii() and key.isprintable()):  # The error of httpx would show the key.
+        raise AgentError("OPENAI_API_KEY has an odd character.")
+    return f"{url.rstrip('/')}/chat/completions", model, key or "none"
+
+
+# ==== Replies =====================================================================================
+# A reply arrives as lines of `data: {JSON}`, each with a piece of the text, of the reasoning or of
+# a call. The last piece gives the reason why the reply has ended.
+
+
+def read_reply(response: httpx.Response) -> tuple[Json, bool]:
+    reply: Json = {"role": "assistant", "content": ""}
+    finish_reason = ""
     for event in events_of(response):
-        if event.get("error"):
-            raise TryAgain(event["error"])
         for choice in event.get("choices") or []:
             add_piece(reply, choice.get("delta") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     show("")
-    if finish_reason in BROKEN_OFF:
+    if finish_reason in ("", "error", "aborted", "insufficient_system_resource"):
         raise TryAgain("the reply broke off")
-    return reply, finish_reason
+    # Not every server says that it has cut a reply, but broken JSON or an empty reply shows it.
+    try:
+        calls = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls", [])]
+    except ValueError:
+        return reply, True
+    return reply, finish_reason == "length" or not (calls or reply["content"].strip())
 
 
 def events_of(response: httpx.Response) -> Iterator[Json]:
@@ -183,39 +197,49 @@ def add_piece(reply: Json, delta: Json) -> None:
         calls[-1]["function"]["arguments"] += piece.get("arguments") or ""
 
 
-# ==== The tool ====================================================================================
-# One tool is enough, since a shell can read, edit and test. Whatever goes wrong in it is text for
-# the model, which can then try something else.
+# ==== Tools =======================================================================================
+# A tool is a plain function. The model is shown its name, its docstring and its parameters, whose
+# type hints may be those of JSON_TYPES. Whatever it returns or raises is text for the model.
 
-SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
-ABOUT = "Run a command in a fresh shell, for up to 60 s. Its background jobs end with it."
-BASH = {"name": "bash", "description": ABOUT, "parameters": SCHEMA}
-KEPT_BYTES = 8_000  # This much is kept of each end of an output. Every later turn pays for it.
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
+KEPT = 8_000  # This many characters are kept of each end of a result. Every later turn pays for it.
 
 
-def act(function: Json) -> str:
+def schema_of(tool: Tool) -> Json:
+    parameters = inspect.signature(tool, eval_str=True).parameters.values()
+    properties = {p.name: {"type": JSON_TYPES.get(p.annotation, "string")} for p in parameters}
+    required = [p.name for p in parameters if p.default is p.empty]
+    schema = {"type": "object", "properties": properties, "required": required}
+    return {"name": tool.__name__, "description": inspect.getdoc(tool) or "", "parameters": schema}
+
+
+def act(function: Json, table: dict[str, Tool]) -> str:
+    """Run one call, which has a `name`, and `arguments` as JSON text."""
     show(f"> {function['name']} {function['arguments']}")
-    if function["name"] != "bash":
-        return "The only tool is bash."
     try:
-        # A command that hangs must leave the model time to try another.
-        return bash(json.loads(function["arguments"])["command"], min(60, seconds_left() / 2))
-    except (LookupError, TypeError, ValueError, OSError) as error:
-        return f"Bad call: {error!r}"
+        text = str(table[function["name"]](**json.loads(function["arguments"])))
+    except Exception as error:  # The model reads its own mistake, and tries something else.
+        text = f"{type(error).__name__}: {error} (the tools are {', '.join(table)})"
+    # Cure for `flood`: a long result loses its middle, since a command's verdict is at its end.
+    return text if len(text) <= 2 * KEPT else f"{text[:KEPT]}\n[... left out ...]\n{text[-KEPT:]}"
 
 
-def bash(command: str, timeout: float) -> str:
+def bash(command: str) -> str:
+    """Run a command in a fresh shell, for up to 60 s. Its background jobs end with it."""
     # Cure for `hang`: a command has no keyboard to wait for, and it has a time-out. It gets a
     # session of its own, so that one signal reaches the programs that it has started as well.
+    left, _ = signal.getitimer(signal.ITIMER_REAL)  # Outside a run it is 0.
+    timeout = min(60, left / 2 or 60)  # The model needs time to try another command.
     process = subprocess.Popen(
         ["bash", "-c", command],
+        env={name: value for name, value in os.environ.items() if name != "OPENAI_API_KEY"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
     )
     output = bytearray()
-    reader = threading.Thread(target=keep_both_ends, args=[process.stdout, output], daemon=True)
+    reader = threading.Thread(target=capture, args=[process.stdout, output], daemon=True)
     try:
         reader.start()
         ending = f"[exit status {process.wait(timeout)}]"
@@ -228,30 +252,68 @@ def bash(command: str, timeout: float) -> str:
     return output.decode(errors="replace") + ending
 
 
-def keep_both_ends(pipe: IO[bytes], output: bytearray) -> None:
-    """Cure for `flood`: the middle of a long output is dropped as it comes, so memory is safe."""
+def capture(pipe: IO[bytes], output: bytearray) -> None:
+    """Read to the end, but hold on to little more than `act` keeps, so that memory is safe."""
     while chunk := os.read(pipe.fileno(), 65536):
         output += chunk
-        if len(output) > 2 * KEPT_BYTES:
-            output[KEPT_BYTES:-KEPT_BYTES] = b"\n[... the middle is left out ...]\n"
+        del output[5 * KEPT : -5 * KEPT]
 
 
-# ==== The clock ===================================================================================
-# A time-out bounds one wait, and a run has many. An alarm ends the run wherever it is waiting.
+def edit(file_path: str, old_string: str, new_string: str) -> str:
+    """Replace old_string, which must be in the file exactly once, with new_string."""
+    data = Path(file_path).read_bytes()  # As bytes, the rest of the file stays as it is.
+    # The model cannot see line ends. So its own match either kind, and new ones follow the file's.
+    parts = re.split(rb"\r?\n".join(map(re.escape, old_string.encode().split(b"\n"))), data)
+    if len(parts) != 2:
+        raise ValueError(f"old_string is in the file {len(parts) - 1} times; read it, and copy")
+    line_end = "\r\n" if data.count(b"\r\n") > data.count(b"\n") / 2 else "\n"
+    Path(file_path).write_bytes(re.sub(r"\r?\n", line_end, new_string).encode().join(parts))
+    return f"Edited {file_path}."
 
 
-def start_clock(seconds: int) -> None:
-    signal.signal(signal.SIGALRM, lambda *_: stop("The time is up."))
-    # The limit is for the whole process, and Python needs a moment to start and to stop.
-    signal.setitimer(signal.ITIMER_REAL, 0.95 * seconds)
+# ==== Solve =======================================================================================
+# A prompt gives the loop its job, and a clock its end. A time-out bounds one wait, but a run has
+# many, so the clock is an alarm that ends the run wherever it is waiting.
+
+PROMPT = """You are a software engineer. Do the user's task in the current folder by calling \
+tools: read the code, change it, and check the change. Then reply with a short summary."""
+
+
+def solve(task: str, tools: Iterable[Tool] = (bash, edit), seconds: float = 600) -> str:
+    """Do the task in the current folder. Return the answer, or raise AgentError.
+
+    Call it from the main thread, because its clock is a signal.
+    """
+    # Without the real names, a small model invents paths.
+    names = sorted(name for name in os.listdir() if not name.startswith("."))[:50]
+    task += f"\n\nThe current folder holds: {', '.join(names)}"
+    messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": task}]
+    old_handler = signal.signal(signal.SIGALRM, lambda *_: seconds_left())
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return react(messages, tools)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)  # This stops the timer.
+        signal.signal(signal.SIGALRM, old_handler)
 
 
 def seconds_left() -> float:
-    return signal.getitimer(signal.ITIMER_REAL)[0]
+    """Raise once the time is up. The alarm calls this, and so does the loop after each call."""
+    if left := signal.getitimer(signal.ITIMER_REAL)[0]:
+        return left
+    raise AgentError("The time is up.")
 
 
-# ==== The command line ============================================================================
-# The exit status is 0 when the model has finished, 2 for a wrong set-up, and otherwise 1.
+# ==== Command line ================================================================================
+# The work goes to stderr, and the answer to stdout. The exit status is 0 when the model has
+# finished, 2 for a wrong set-up, and otherwise 1.
+
+
+def option(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    with suppress(ValueError):  # What is not JSON is plain text.
+        return name, json.loads(value)
+    return name, value
 
 
 def parse_flags() -> argparse.Namespace:
@@ -259,47 +321,37 @@ def parse_flags() -> argparse.Namespace:
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--task", help="what to do")
     task.add_argument("--task-file", help="a UTF-8 file that says what to do; - for stdin")
-    parser.add_argument("--workspace", default=".", help="where to work (default: here)")
-    parser.add_argument("--time-limit", type=int, default=600, help="in seconds (default: 600)")
-    parser.add_argument("--yes", action="store_true", help="do not ask before running commands")
+    add = parser.add_argument
+    add("--workspace", default=".", help="where to work (default: here)")
+    add("--option", type=option, action="append", default=[], help="NAME=VALUE for each request")
+    add("--time-limit", type=int, default=600, help="in seconds (default: 600)")
+    add("--yes", action="store_true", help="do not ask before running commands")
     return parser.parse_args()
-
-
-def read_task(flags: argparse.Namespace) -> str:
-    if flags.task_file is None:
-        return str(flags.task)
-    with open(0 if flags.task_file == "-" else flags.task_file, encoding="utf-8-sig") as file:
-        return file.read()
-
-
-def check_settings(task: str, time_limit: int) -> None:
-    if not task.strip():
-        raise ValueError("The task is empty.")
-    if not 0 < time_limit < 10**8:
-        raise ValueError("--time-limit must be from 1 to 99,999,999 seconds.")
-    if not (httpx.URL(URL).scheme in ("http", "https") and MODEL):
-        raise ValueError("Set OPENAI_BASE_URL to an http:// or https:// URL, and OPENAI_MODEL.")
-    if not (KEY.isascii() and KEY.isprintable()):
-        raise ValueError("OPENAI_API_KEY has an odd character.")
 
 
 def main() -> None:
     flags = parse_flags()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop("Interrupted."))
+    OPTIONS.update(flags.option)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It now acts as Ctrl-C does.
     try:
-        task = read_task(flags)
-        check_settings(task, flags.time_limit)
+        source = "/dev/stdin" if flags.task_file == "-" else flags.task_file
+        task = Path(source).read_text("utf-8-sig") if source else flags.task or ""
+        if not (task.strip() and 0 < flags.time_limit < 10**8):
+            raise ValueError("The task is empty, or --time-limit is not from 1 to 99,999,999.")
+        endpoint()
         os.chdir(flags.workspace)
-    except (OSError, ValueError, httpx.InvalidURL) as error:
+    except (AgentError, OSError, ValueError, httpx.InvalidURL) as error:
         show(f"error: {error}")
         sys.exit(2)
-    if os.isatty(0) and not flags.yes:
-        show(f"The model's commands will run unconfirmed in {os.getcwd()}. Go on? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            stop("Nothing was run.")
-    start_clock(flags.time_limit)
-    solve(task)
+    try:
+        if os.isatty(0) and not flags.yes:
+            show(f"The model's commands will run unconfirmed in {os.getcwd()}. Go on? [y/N] ", "")
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise AgentError("Nothing was run.")
+        # The limit is for the whole process, and Python needs a moment to start and to stop.
+        print(solve(task, seconds=0.95 * flags.time_limit))
+    except (AgentError, KeyboardInterrupt) as error:
+        sys.exit(f"\nerror: {str(error) or 'Interrupted.'}")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@ import itertools
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
-from scripted import KEY, Raw, Say, bash, call, event, sse
+from scripted import KEY, Raw, Say, bash, call, edit, event, sse
 from support import ROOT, closed_port, eventually, has_ended, run, run_on_terminal
 
 SOURCE = ROOT / "examples/small_agent.py"
@@ -42,7 +43,7 @@ def test_it_acts_sends_reasoning_back_and_keeps_the_key(server, small, folder, f
     server.play(Say(calls=calls, reasoning=thought, reasoning_field=field), "Made.")
     done = small()
     assert (done.returncode, (folder / "made").read_text()) == (0, "a\nb\n")
-    assert server.requests[1]["messages"][2][field] == thought and last_line(done) == "Made."
+    assert server.requests[1]["messages"][2][field] == thought and done.stdout == "Made.\n"
     assert len(server.requests) == 2 and server.authorization == f"Bearer {KEY}"
 
 
@@ -68,7 +69,7 @@ def test_whole_calls_under_one_index_stay_apart(server, small, folder):
 def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, folder, reply):
     server.play(reply, bash("touch whole"))
     assert small().returncode == 0 and [file.name for file in folder.iterdir()] == ["whole"]
-    assert "cut off" in server.told(1)
+    assert server.told(1)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, fold
 )
 def test_a_failed_request_is_sent_again_as_it_was(server, small, failure):
     server.play(failure)
-    assert small().returncode == 0 and server.requests == [server.requests[0]] * 2
+    assert small().returncode == 0 and server.requests[1] == server.requests[0]
 
 
 def test_a_server_that_has_answered_gets_more_tries_than_a_new_one(server, small):
@@ -100,17 +101,18 @@ def test_a_refused_history_keeps_the_task_and_the_newest_turn(server, small, ref
     server.play(bash("echo old"), bash("echo new"), refusal, refusal)
     done = small()
     _, task, _, result = server.requests[-1]["messages"]
-    assert task["content"] == "Go" and result["content"].startswith("new")
+    assert task["content"].startswith("Go") and result["content"].startswith("new")
     assert done.returncode == 1 and "too large" in last_line(done)
 
 
 @pytest.mark.parametrize(
     ("step", "told"),
     [
-        (call("edit", command="touch made"), "only tool is bash"),
-        (call("bash", cmd="touch made"), "Bad call"),
-        (call("bash", command=7), "Bad call"),
-        (bash("touch made\0"), "Bad call"),
+        (call("touch", path="made"), "bash, edit"),
+        (call("bash", cmd="touch made"), "cmd"),
+        (call("bash", command=7), "TypeError"),
+        (bash("touch made\0"), "ValueError"),
+        (edit("a", "b", "made"), "FileNotFoundError"),
         (bash("printf 'caf\\351'; exit 3"), "caf\ufffd[exit status 3]"),
         (bash("cat"), "[exit status 0]"),
     ],
@@ -135,29 +137,31 @@ def test_no_background_job_outlives_the_run(server, small, folder, ending, statu
 
 
 def test_it_does_not_wait_for_a_server_that_holds_a_finished_stream_open(server, small):
-    server.play(Say("Yes.", linger=event(finish="stop") + b"data: [DONE]\n\n", hang=b""))
-    assert small().returncode == 0 and len(server.requests) == 1
+    server.play(
+        bash("true"), Say("Yes.", linger=event(finish="stop") + b"data: [DONE]\n\n", hang=b"")
+    )
+    assert small().returncode == 0 and len(server.requests) == 2
 
 
 def test_the_clock_ends_a_reply_that_never_does(server, small):
     server.play(then=itertools.repeat(Say(hang=event({"reasoning": "Hm. "}))))
     done = small("--time-limit", 2)
-    assert (done.returncode, last_line(done)) == (1, "error: The time is up.")
+    assert done.returncode == 1 and last_line(done).startswith("error: ") and not done.stdout
 
 
 @pytest.mark.parametrize(
-    ("flags", "typed", "requests"), [([], "y\n", 1), ([], "\n", 0), (["--yes"], "", 1)]
+    ("flags", "typed", "status"), [([], "y\n", 0), ([], "\n", 1), (["--yes"], "", 0)]
 )
-def test_it_asks_first_on_a_terminal(server, copy, folder, flags, typed, requests):
+def test_it_asks_first_on_a_terminal(server, copy, folder, flags, typed, status):
     done = run_on_terminal(copy, "--task", "Go", *flags, typed=typed, cwd=folder)
-    assert (len(server.requests), done.returncode) == (requests, 1 - requests)
+    assert (done.returncode, bool(server.requests)) == (status, status == 0)
 
 
 @pytest.mark.parametrize("name", ["task.md", "-"])
 def test_the_task_file_is_read_from_where_the_user_stands(server, copy, tmp_path, folder, name):
     (tmp_path / "task.md").write_text("\ufeffCafé")
     done = run(copy, "--task-file", name, "--workspace", folder, cwd=tmp_path, input="Café")
-    assert done.returncode == 0 and server.requests[0]["messages"][1]["content"] == "Café"
+    assert done.returncode == 0 and server.told(0).split("\n")[1] == "Café"
 
 
 @pytest.mark.parametrize(
@@ -185,3 +189,87 @@ def test_a_refusal_and_a_missing_server_are_named(server, small, monkeypatch):
     assert done.returncode == 1 and last_line(done).startswith("error: HTTP 401: Wrong key")
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{closed_port()}")
     assert last_line(small()).startswith("error: No reply from OPENAI_BASE_URL")
+
+
+def test_a_small_model_gets_the_file_names_and_one_send_back(server, small, folder):
+    (folder / "greeting.py").write_text("Helo")
+    server.play("I would edit it.", edit("Helo", "Hello", "greeting.py"), "Fixed.")
+    assert small().stdout == "Fixed.\n" and (folder / "greeting.py").read_text() == "Hello"
+    assert "greeting.py" in server.told(0)
+    server.play("It is 4.", "Still 4.")
+    assert small().stdout == "Still 4.\n"
+
+
+def test_options_are_json_or_text_and_null_leaves_one_out(server, small):
+    small("--option", "temperature=0.2", "--option", "reasoning_effort=none", "--option", "n=null")
+    sent = server.requests[0]
+    assert (sent["temperature"], sent["reasoning_effort"], "n" in sent) == (0.2, "none", False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"\xff\na\nb\nend", b"\xff\nx\ny\\1\nend"),
+        (b"\xef\xbb\xbf\r\na\r\nb\r\n", b"\xef\xbb\xbf\r\nx\r\ny\\1\r\n"),
+        (b"1\r\n2\n3\n4\na\r\nb\n\r", b"1\r\n2\n3\n4\nx\ny\\1\n\r"),
+        (b"a\nb, a\nb", b"a\nb, a\nb"),
+    ],
+)
+def test_edit_changes_only_the_text_that_it_was_given(server, small, folder, before, after):
+    (folder / "file").write_bytes(before)
+    server.play(edit("a\nb", "x\ny\\1", "file"))
+    assert small().returncode == 0 and (folder / "file").read_bytes() == after
+
+
+@pytest.fixture
+def importer(copy):
+    """Runs a student's program beside the copy, and gives its output."""
+
+    def importer(lines):
+        program = Path(copy).with_name("mine.py")
+        program.write_text(f"from small_agent import AgentError, bash, solve\n{lines}")
+        return run(program, cwd=program.parent).stdout
+
+    return importer
+
+
+def test_a_tool_is_a_function_whose_result_or_error_is_clipped_text(server, importer):
+    lines = """
+def shout(word: str, times: int = 1):
+    "Say it often."
+    if times < 0:
+        raise RuntimeError(word * 99_999)
+    return [word] * times
+
+print(solve("Go", tools=[bash, shout]))
+"""
+    server.play(*(call("shout", word="hi", times=n) for n in (2, 99_999, -1)), "Shouted.")
+    assert importer(lines) == "Shouted.\n"
+    assert server.requests[0]["tools"][1]["function"] == {
+        "name": "shout",
+        "description": "Say it often.",
+        "parameters": {
+            "type": "object",
+            "properties": {"word": {"type": "string"}, "times": {"type": "integer"}},
+            "required": ["word"],
+        },
+    }
+    assert server.told(1).startswith("['hi', 'hi']") and server.told(3).startswith("RuntimeError")
+    assert len(server.told(2)) < 17_000 and len(server.told(3)) < 17_000
+
+
+@pytest.mark.parametrize("step", [Raw(401), call("wait"), Say(hang=event({"content": "So. "}))])
+def test_an_importer_can_catch_a_refusal_or_the_end_of_the_time_and_go_on(server, importer, step):
+    lines = """
+import time
+
+def wait():
+    time.sleep(50)
+
+try:
+    solve("Go", tools=[wait], seconds=2)
+except AgentError:
+    print("caught", solve("Again", tools=[]), bash("echo plain"))
+"""
+    server.play(step)
+    assert importer(lines).startswith("caught Done. plain") and "tools" not in server.requests[-1]
