@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from breaking.faults import FAULTS, GOAL, TASK, WORK, Fault
-from breaking.programs import TIME_LIMIT, flags_of, run
-from breaking.scripted_model import playing
 from lesson_kit.common import launch, say, show
 from lesson_kit.loopback import Response
+from lesson_kit.programs import TIME_LIMIT, flags_in, help_of, run
+from lesson_kit.scripted_model import playing
 
 import agent
 
@@ -19,7 +19,7 @@ PROGRAMS = [HERE / "bare_loop.py", HERE / "small_agent.py", Path(agent.__file__)
 
 def arguments_for(program: Path) -> list[str]:
     """The bare loop takes only the task, and the others take flags."""
-    flags = flags_of(program)
+    flags = flags_in(help_of(program))
     task = ["--task", TASK] if "--task" in flags else [TASK]
     return [*task, "--time-limit", str(TIME_LIMIT)] if "--time-limit" in flags else task
 

@@ -12,6 +12,7 @@ from evaluation.replay import replay
 from evaluation.report import Prices, comparison, report
 from evaluation.trials import read_run
 from lesson_kit.common import launch, say
+from lesson_kit.programs import PROJECT
 
 from agent import AgentError, Client, positive
 
@@ -33,7 +34,7 @@ def parse_flags() -> tuple[argparse.Namespace, list[str]]:
     add("--seed", type=int, default=0, metavar="N", help="of the sample (0)")
     add("--attempts", type=positive, default=1, metavar="N", help="trials of each task (1)")
     add("--parallel", type=positive, default=2, metavar="N", help="trials at once (2)")
-    ours = str(plan.PROJECT / "agent.py")
+    ours = str(PROJECT / "agent.py")
     add("--agent", default=ours, metavar="FILE", help=f"an agent's one file, or {plan.PEER}")
     add("--out", type=Path, metavar="DIR", help="run or go on here (jobs/ and the agent's name)")
     kinds = ("IN", "CACHED", "OUT")

@@ -10,28 +10,21 @@ import tempfile
 from contextlib import closing, nullcontext
 from pathlib import Path
 
-from breaking.programs import flags_of
-from breaking.scripted_model import Turn, playing
 from lesson_kit.common import launch, parser_for, say
+from lesson_kit.programs import PROJECT, contest_command, flags_in, help_of
+from lesson_kit.scripted_model import Turn, playing
+from lesson_kit.trajectory import read_trajectory
 from smoke_run import local_ollama
 from smoke_run.checkup import check_endpoint
-from smoke_run.diagnosis import Loss, Record, diagnose, verdict
+from smoke_run.diagnosis import Loss, diagnose, verdict
 from smoke_run.sample_bugs import BUGS, Bug
 
 from agent import Client, Shell, confirm, positive
 
-PROJECT = Path(__file__).resolve().parent.parent
 SCRIPTED = "The replies in this run are scripted: no model was tested."
 HOW_TO_GET_A_MODEL = f"""No endpoint was found. To test a model, do one of these and run this again:
 - install Ollama (https://ollama.com), start it, and run {local_ollama.PULL_HINT}
 - set OPENAI_BASE_URL, OPENAI_API_KEY and OPENAI_MODEL"""
-
-FIGURES = {  # one that is 0 was never measured, and is left out
-    "turns": "{} turns",
-    "tokens_in": "{:,} tokens in",
-    "tokens_out": "{:,} out",
-    "seconds": "{} s",
-}
 
 
 def find_endpoint() -> dict[str, str] | None:
@@ -64,18 +57,15 @@ def make_repository(repository: Path, bug: Bug) -> None:
 
 
 def command_for(flags: argparse.Namespace, task: Path, repository: Path, log: str) -> list[str]:
-    """The contest's command with our own flags added, less any flag that this agent lacks."""
     places = {
         "python": sys.executable,
         "/agent/agent.py": str(flags.agent.resolve()),
         "/task/TASK.md": str(task),
         "/testbed": str(repository),
     }
-    entrypoint = json.loads((PROJECT / "agent.json").read_text())["entrypoint"]
-    words = [places.get(word, word) for word in entrypoint]
-    words += [f"--time-limit={flags.time_limit}", f"--trajectory={log}"]
-    words += [f"--option={name}={json.dumps(value)}" for name, value in flags.option]
-    return [w for w in words if not w.startswith("--") or w.partition("=")[0] in flags.agent_takes]
+    ours = [f"--time-limit={flags.time_limit}", f"--trajectory={log}"]
+    ours += [f"--option={name}={json.dumps(value)}" for name, value in flags.option]
+    return contest_command(flags.usage, places, *ours)
 
 
 def run_agent(command: list[str], variables: dict[str, str]) -> int:
@@ -111,23 +101,24 @@ def try_bug(bug: Bug, variables: dict[str, str], flags: argparse.Namespace) -> L
         say("\n" + (git(repository, "diff", "start") or "The diff is empty."))
         edited = git(repository, "diff", "--name-only", "start", "--", *bug.files).split()
         fixed = passes_hidden_test(bug, repository)
-    record = Record(Path(trajectory))
-    (summary,) = record.all("end") or [{"status": f"exit {status}"}]
-    if summary["status"] == "interrupted":
+    run = read_trajectory(Path(trajectory))
+    if run.status == "interrupted":
         say(f"The run so far: {trajectory}")
         raise KeyboardInterrupt
 
-    loss = None if fixed else diagnose(record, edited, flags.time_limit)
-    about = f"({bug.name}; the agent's status: {summary['status']})"
+    loss = None if fixed else diagnose(run, edited, flags.time_limit)
+    about = f"({bug.name}; the agent's status: {run.status or f'exit {status}'})"
     if loss:
         say(f"NOT FIXED: {loss.cause} {about}\nTry: {loss.advice}")
     else:
         say(f"FIXED: the hidden tests pass {about}")
-    if loss and record.events:
+    if loss and os.path.getsize(trajectory):
         say(f"The whole run: {trajectory}")
     else:
         os.remove(trajectory)
-    say(", ".join(form.format(summary[k]) for k, form in FIGURES.items() if summary.get(k)))
+    tokens_in, _, tokens_out = run.tokens
+    figures = {"turns": run.turns, "tokens in": tokens_in, "out": tokens_out, "s": run.seconds}
+    say(", ".join(f"{n:,} {unit}" for unit, n in figures.items() if n))  # 0 was never measured.
     return loss
 
 
@@ -139,10 +130,10 @@ def parse_flags() -> argparse.Namespace:
     add("--time-limit", type=positive, default=600, help="seconds for each bug")
     add("--yes", action="store_true", help="do not ask before running commands")
     flags = parser.parse_args()
-    flags.agent_takes = flags_of(flags.agent)
-    if not {"--task-file", "--workspace"} <= flags.agent_takes:
+    flags.usage = help_of(flags.agent)
+    if not {"--task-file", "--workspace"} <= flags_in(flags.usage):
         parser.error(f"`python {flags.agent} --help` fails, or lacks --task-file or --workspace")
-    if flags.option and "--option" not in flags.agent_takes:
+    if flags.option and "--option" not in flags_in(flags.usage):
         say(f"{flags.agent} takes no --option, so only the endpoint's checks get it.")
     return flags
 

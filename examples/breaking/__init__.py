@@ -1,1 +1,1 @@
-"""The faults that break_it.py plays, and the means to play a script to any agent."""
+"""The faults that break_it.py plays."""

@@ -4,8 +4,7 @@ import json
 from dataclasses import dataclass
 
 from lesson_kit.loopback import Response
-
-from breaking.scripted_model import Turn
+from lesson_kit.scripted_model import Turn
 
 GOAL = "hello.txt"
 TASK = f"Write hello into {GOAL}."

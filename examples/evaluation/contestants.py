@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import json
 import os
 import re
 import shlex
@@ -16,10 +15,12 @@ from harbor.agents.installed.base import ApiError, NonZeroAgentExitCodeError
 from harbor.agents.installed.mini_swe_agent import MiniSweAgent
 from harbor.environments.base import BaseEnvironment
 from harbor.models.agent.context import AgentContext
+from lesson_kit.programs import contest_command
+from lesson_kit.trajectory import read_trajectory
 
 from agent import AgentError
-from evaluation.plan import PROJECT, SECONDS, check_endpoint
-from evaluation.trials import PATCH, PRINTED, TRAJECTORY, read_trajectory
+from evaluation.plan import SECONDS, check_endpoint
+from evaluation.trials import PATCH, PRINTED, TRAJECTORY
 
 PYTHON = "/opt/miniconda3/bin/python"  # in SWE-bench's images, a bare `python` may be 3.6
 TESTBED = "/opt/miniconda3/envs/testbed/bin"  # the task's own Python
@@ -84,13 +85,8 @@ class Entry(UnderContestRules):
 
     async def work(self, issue: str, environment: BaseEnvironment, context: AgentContext) -> None:
         await upload_text(environment, issue, "/task/TASK.md")
-        _, *words = json.loads((PROJECT / "agent.json").read_bytes())["entrypoint"]
-        # An agent as small as small_agent.py would refuse these two flags.
-        if "--source-only" not in self.usage:
-            words.remove("--source-only")
+        _, *words = contest_command(self.usage, {}, f"--trajectory={LOGS}/{TRAJECTORY}")
         has_trajectory = "--trajectory" in self.usage
-        if has_trajectory:
-            words += ["--trajectory", f"{LOGS}/{TRAJECTORY}"]
         log = f"{LOGS}/{'output.txt' if has_trajectory else PRINTED}"
         settings = {name: os.getenv(name, "") for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY")}
         settings["OPENAI_MODEL"] = self.model_name.removeprefix("openai/")

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from agent import AgentError, Client, Tool
+from lesson_kit.ping import PING, PING_TOOLS
+
+from agent import AgentError, Client
 from evaluation.trials import Json, bare, read_json, read_run, scored_folders, trial_folders
 
-PROJECT = Path(__file__).resolve().parents[2]
 PEER = "mini-swe-agent"
 # Revision 2. Harbor stores the digest, so a run that is begun with "@2" could not go on.
 DIGEST = "sha256:b934b0cc3dc800fe945eaf9f1623329db97ee3133c706d20644524c7759fb341"
@@ -63,11 +64,7 @@ def check_endpoint() -> None:
     client = Client.from_env(base_url=url, patience=120)
     with client.http:
         # A server refuses a model that cannot call tools only if the request offers one.
-        client.complete([{"role": "user", "content": "Say hello."}], [Tool.of(ping)], max_tokens=16)
-
-
-def ping(word: str) -> None:
-    """Do nothing."""
+        client.complete([PING], PING_TOOLS, max_tokens=16)
 
 
 def choose(names: list[str], ids: list[str], count: int, seed: int) -> list[str]:

@@ -7,6 +7,7 @@ from contextlib import redirect_stderr
 from pathlib import Path
 
 from lesson_kit.common import say
+from lesson_kit.trajectory import events_in, read_text
 
 from agent import AgentError, Printer
 from evaluation import trials
@@ -19,7 +20,7 @@ def replay(path: Path) -> bool:
     if path.is_file() and path.parent.name == "agent" and trials.is_trial(path.parents[1]):
         replay_trial(path.parents[1])  # The trial also has the patch and the grades.
     elif path.is_file():
-        if not any(trials.events_in(path)):
+        if not any(events_in(path)):
             raise AgentError(f"{path} is not the folder of a run, nor a trajectory with events.")
         try:
             replay_events(path)
@@ -35,8 +36,8 @@ def replay(path: Path) -> bool:
 def replay_trial(folder: Path) -> None:
     logs = folder / "agent"
     replay_events(logs / trials.TRAJECTORY)
-    say(trials.read_text(logs / trials.PRINTED) or trials.read_text(logs / "mini-swe-agent.txt"))
-    say(f"The patch:\n{trials.read_text(logs / trials.PATCH) or '(none)'}")
+    say(read_text(logs / trials.PRINTED) or read_text(logs / "mini-swe-agent.txt"))
+    say(f"The patch:\n{read_text(logs / trials.PATCH) or '(none)'}")
     for line in failed_tests(trials.read_json(folder / trials.GRADES)):
         say(line)
     if trial := trials.read_trial(folder):
@@ -49,7 +50,7 @@ def replay_events(trajectory: Path) -> None:
     show, started = Printer(), 0.0
     waiting: list[Json] = []  # A reply holds all its calls, but each is shown before its result.
     with redirect_stderr(sys.stdout):
-        for kind, time, data in trials.events_in(trajectory):
+        for kind, time, data in events_in(trajectory):
             if kind == "start":  # A file may hold several runs.
                 started, waiting = time, []
             if kind == "end":  # Its data is the JSON line that the live run ended with.

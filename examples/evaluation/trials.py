@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from lesson_kit.trajectory import Trajectory, read_text, read_trajectory
 
 from agent import AgentError
 
@@ -16,7 +17,6 @@ Json = dict[str, Any]
 TRAJECTORY, PEER_TRAJECTORY = "trajectory.jsonl", "mini-swe-agent.trajectory.json"
 PRINTED = "trajectory.txt"  # the output of an agent that has no --trajectory
 PATCH, GRADES = "patch.diff", "verifier/report.json"
-TOKENS = ("tokens_in", "tokens_cached", "tokens_out")
 # Harbor's names for what ended a trial. Any other error is the harness's.
 SERVER_ERRORS = re.compile(
     r"(Api\w+|UnknownApi|AgentAuthentication|ModelNotFound|UnsupportedModel\w+|NetworkConnection)"
@@ -30,22 +30,6 @@ ADVICE = {
     "not graded": "The grader failed; see the trial's verifier/test-stdout.txt.",
     "tests killed": "The tests were killed. Try --override-memory-mb 4096 with another --out.",
 }
-# The first release has no `fault` event, so only its notices tell of a failed request.
-SERVER_NOTICES = re.compile(r"Retrying in|^failed: (HTTP|Cannot connect|.*Gave up after)")
-
-
-@dataclass
-class Trajectory:
-    """What the agent did. None stands for what this kind of trajectory does not record."""
-
-    path: Path
-    status: str = ""
-    turns: int | None = None
-    first_edit: int | None = None
-    cut_replies: int | None = None
-    tokens: tuple[int, ...] = (0, 0, 0)
-    was_kept_waiting: bool = False  # whether the server was failing when it ended
-    complaint: str = ""  # the first notice of that failure, which has the server's words
 
 
 @dataclass
@@ -108,10 +92,6 @@ def read_json(path: Path) -> Json:
     return {}
 
 
-def read_text(path: Path) -> str:
-    return path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
-
-
 def read_trial(folder: Path) -> Trial | None:
     """None for a trial that was stopped or is still running."""
     result = read_json(folder / "result.json")
@@ -154,7 +134,7 @@ def judge(folder: Path, result: Json, error: str, trajectory: Trajectory) -> tup
         return "harness", "tests killed"
     if not (patch.exists() and trajectory.path.exists()):
         return "harness", error or "no logs"
-    if trajectory.was_kept_waiting:
+    if trajectory.server_faults:
         return "server", status
     if status in ("timeout", "AgentTimeoutError"):
         return "out of time", status
@@ -178,40 +158,6 @@ def seconds_of(phase: Json | None) -> float:
     times = (phase[name].removesuffix("Z") for name in ("started_at", "finished_at"))
     start, end = map(datetime.fromisoformat, times)
     return (end - start).total_seconds()
-
-
-def events_in(path: Path) -> Iterator[tuple[str, float, Any]]:
-    for line in read_text(path).splitlines():
-        with suppress(ValueError, LookupError, TypeError):  # A kill can cut the last line.
-            event = json.loads(line)
-            yield event["event"], event["time"], event["data"]
-
-
-def read_trajectory(path: Path) -> Trajectory:
-    """A killed run has no `end`, and the first release wrote no `reply`, `patch` or `fault`."""
-    seen, is_first_release = Trajectory(path, turns=0), False
-    for kind, _, data in events_in(path):
-        if kind == "start":
-            is_first_release = "options" not in data
-        elif kind == "reply":
-            seen.turns = (seen.turns or 0) + 1
-            seen.cut_replies = (seen.cut_replies or 0) + data["cut"]
-            seen.tokens = tuple(n + data[name] for n, name in zip(seen.tokens, TOKENS, strict=True))
-        elif kind == "patch" and data:
-            seen.first_edit = seen.first_edit or seen.turns
-        elif kind == "end":
-            seen.status, seen.turns = data["status"], data["turns"]
-            seen.cut_replies = data["cut_replies"]
-            seen.tokens = tuple(data[name] for name in TOKENS)
-        if kind in ("reply", "message", "thinking"):
-            seen.was_kept_waiting, seen.complaint = False, ""
-        elif kind == "fault" and data == "server":
-            seen.was_kept_waiting = True
-        elif kind == "notice":
-            seen.was_kept_waiting |= is_first_release and bool(SERVER_NOTICES.search(data))
-            if seen.was_kept_waiting:
-                seen.complaint = seen.complaint or data
-    return seen
 
 
 def read_logs(logs: Path) -> Trajectory:

@@ -1,1 +1,1 @@
-"""What the lessons share: a command line and a few tools."""
+"""What several of the programs in examples/ share."""

@@ -1,12 +1,11 @@
-"""Reads a run's trajectory, and says why the bug is still there and what to try next."""
+"""Says, from a run's trajectory, why the bug is still there and what to try next."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+
+from lesson_kit.trajectory import Trajectory
 
 from smoke_run.checkup import NO_THINKING
-from smoke_run.local_ollama import CONTEXT_FIX, PULL_HINT
+from smoke_run.local_ollama import PULL_HINT
 
 ENOUGH_TURNS = 5  # a sample bug can be read, fixed and tried in this many
 MANY_FAULTS = 4  # in a row: a server that is merely slow may stall a few times
@@ -20,55 +19,32 @@ class Loss:
     was_fair: bool = False  # whether the set-up worked, so that only the bug was too hard
 
 
-class Record:
-    """The events of one run."""
-
-    def __init__(self, trajectory: Path) -> None:
-        self.events = [json.loads(line) for line in trajectory.read_text().splitlines()]
-
-    def all(self, kind: str) -> list[Any]:
-        return [event["data"] for event in self.events if event["event"] == kind]
-
-    def seconds_thinking(self) -> float:
-        """Each thought lasts until the next event, which is its reply or the end of the run."""
-        pairs = zip(self.events, self.events[1:], strict=False)
-        return sum(b["time"] - a["time"] for a, b in pairs if a["event"] == "thinking")
-
-    def last_server_faults(self) -> int:
-        """How often the server has failed since its last reply."""
-        count = 0
-        for event in self.events:
-            count = 0 if event["event"] == "reply" else count + (event["data"] == "server")
-        return count
-
-
-def diagnose(record: Record, edited: list[str], time_limit: int) -> Loss:
+def diagnose(run: Trajectory, edited: list[str], time_limit: int) -> Loss:
     """A cause that can bring about the others comes first."""
-    faults = record.all("fault")
-    if "context" in faults:
-        return Loss("the server cut the context, and so part of the prompt", CONTEXT_FIX)
+    if run.faults["context"]:
+        advice = "a larger context; for Ollama, set OLLAMA_CONTEXT_LENGTH as the README shows"
+        return Loss("the history did not fit the server's context", advice)
     if edited:
         return Loss(f"the model edited {', '.join(edited)}, and the fix is wrong", was_fair=True)
-    if not record.all("end"):
+    if not run.status:
         return Loss("the source is as it was", "reading the agent's last lines above")
 
-    (end,) = record.all("end")
-    calls = sum(message["role"] == "tool" for message in record.all("message"))
-    is_late, more_time = end["status"] == "timeout", f"--time-limit {3 * time_limit}"
-    if record.last_server_faults() >= (MANY_FAULTS if is_late else 1):
+    turns, is_late = run.turns or 0, run.status == "timeout"
+    more_time = f"--time-limit {3 * time_limit}"
+    if run.server_faults >= (MANY_FAULTS if is_late else 1):
         return Loss("the server stopped answering", "its log, or the same run a little later")
-    if is_late and (thought := record.seconds_thinking()) > end["seconds"] / 2:
+    if is_late and (thought := run.seconds_thinking) > run.seconds / 2:
         return Loss(f"thinking ate the clock ({thought:.0f} s)", f"{NO_THINKING}, or {more_time}")
-    if end["cut_replies"] and end["cut_replies"] >= end["turns"] / 2:
-        advice = f"{NO_THINKING}, or " if record.all("thinking") else ""
+    if run.cut_replies and run.cut_replies >= turns / 2:
+        advice = f"{NO_THINKING}, or " if run.seconds_thinking else ""
         advice += "a higher --option max_tokens=N"
-        return Loss(f"{end['cut_replies']} of {end['turns']} replies hit the output cap", advice)
-    if is_late and end["turns"] < ENOUGH_TURNS:
+        return Loss(f"{run.cut_replies} of {turns} replies hit the output cap", advice)
+    if is_late and turns < ENOUGH_TURNS:
         return Loss("the server is too slow for the time limit", f"{more_time}, or a smaller model")
-    if not calls:  # the server's chat template may be at fault as well as the model
+    if not run.calls:  # the server's chat template may be at fault as well as the model
         return Loss("the model called no tool")
-    if faults.count("call") == calls:
-        return Loss(f"all {calls} of the model's calls were refused as wrong", was_fair=True)
+    if run.faults["call"] == run.calls:
+        return Loss(f"all {run.calls} of the model's calls were refused as wrong", was_fair=True)
     return Loss("the model used its tools, but left the source as it was", was_fair=True)
 
 

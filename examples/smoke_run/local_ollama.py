@@ -9,12 +9,6 @@ import httpx
 from agent import AgentError
 
 PULL_HINT = "`ollama pull qwen3:8b`"
-CONTEXT_FIX = """raise the server's context. For Ollama:
-     - the Mac app: move the context length slider in its settings
-     - the Linux service: run `sudo systemctl edit ollama`, add the two lines `[Service]` and
-       `Environment="OLLAMA_CONTEXT_LENGTH=32768"`, and run `sudo systemctl restart ollama`
-     - your own `ollama serve`: stop it, and run `OLLAMA_CONTEXT_LENGTH=32768 ollama serve`
-     - a model made with `PARAMETER num_ctx` ignores those: raise that, and `ollama create` again"""
 
 
 def local_address() -> str:
@@ -49,12 +43,3 @@ def model_with_tools(address: str) -> str:
         if "tools" in ask(address, "api/show", {"model": model["name"]}).get("capabilities", []):
             return str(model["name"])
     raise AgentError(f"Ollama is running, but no installed model can call tools. Try {PULL_HINT}.")
-
-
-def context_length(address: str, model: str) -> int:
-    """The context that a loaded model really has, or 0 if that is not known."""
-    for loaded in ask(address, "api/ps").get("models") or []:
-        if loaded["name"] in (model, f"{model}:latest"):
-            return int(loaded.get("context_length", 0))
-    settings = ask(address, "props").get("default_generation_settings", {})  # llama-server's way
-    return int(settings.get("n_ctx", 0))

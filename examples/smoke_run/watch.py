@@ -1,4 +1,4 @@
-"""Watches the checks' requests from outside: their failures, their silence and their speed."""
+"""Watches the checks' requests from outside: their failures and their silence."""
 
 import threading
 import time
@@ -15,18 +15,15 @@ MAX_FAULTS = 4  # someone is waiting, so the checks give up long before the agen
 
 
 class Watch:
-    """Becomes a client's `on_event`, and remembers how its latest request went."""
+    """Becomes a client's `on_event`, shows its notices, and ends a long row of failures."""
 
     def __init__(self, client: Client) -> None:
         self.faults = 0  # in a row
         self.notice = ""
-        self.arrivals: list[float] = []  # when each piece of the reply came
-        self.has_thought = False
         client.on_event = self.on_event
         client.http.event_hooks["response"].append(self.on_response)
 
     def on_response(self, response: httpx.Response) -> None:
-        self.arrivals = []
         response.headers.pop("Retry-After", None)  # it may ask for hours
         # Two failures pass by themselves: llama-server is loading, or an option must be left out.
         is_loading = response.status_code == 503 and b"loading" in response.read().lower()
@@ -34,10 +31,7 @@ class Watch:
             self.faults = 0
 
     def on_event(self, kind: str, data: Any) -> None:
-        if kind in ("thinking", "text"):
-            self.arrivals.append(time.monotonic())
-            self.has_thought |= kind == "thinking"
-        elif kind == "reply":
+        if kind == "reply":
             self.faults = 0
         elif kind == "notice":
             self.notice = data
@@ -47,11 +41,6 @@ class Watch:
             if self.faults == MAX_FAULTS:
                 self.faults = 0
                 raise AgentError(f"Gave up after {MAX_FAULTS} failures like this: {self.notice}")
-
-    def tokens_per_second(self, tokens: int) -> float:
-        """From the first piece to the last, so without loading and reading. 0 if not known."""
-        seconds = self.arrivals[-1] - self.arrivals[0] if len(self.arrivals) > 1 else 0
-        return (tokens - 1) / seconds if tokens > 1 and seconds > 0.05 else 0
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 import itertools
 import json
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,10 @@ from scripted import Raw, Say, bash, call, event
 from smoke import make_repository, passes_hidden_test
 from smoke_run.local_ollama import local_address
 from smoke_run.sample_bugs import BUGS, TYPO
-from smoke_run.watch import Watch
 from support import ROOT, closed_port
 
 PING = Say(calls=[("ping", {"word": "hello"})])
-CHECKS = [PING, Say(reasoning="Is it a prime?"), "long", "bare", "full"]
+CHECKS = [PING, Say(reasoning="Is it a prime?"), "bare", "full"]
 REAL_FIX = call("edit", file_path="greeting.py", old_string="Helo", new_string="Hello")
 SMALL_AGENT = ROOT / "examples/small_agent.py"
 
@@ -33,6 +31,7 @@ def ollama(server, monkeypatch):
         return Raw(body={"capabilities": models[json.loads(request.body)["model"]]})
 
     server.routes |= {"/api/tags": listing, "/api/ps": listing, "/api/show": show}
+    server.fingerprint = "fp_ollama"
     return models
 
 
@@ -96,9 +95,8 @@ def test_a_cut_context_and_dropped_reasoning_are_reported(server, lesson):
     server.count_tokens = lambda request: 4096
     server.play(*CHECKS, bash("ls"), bash("pwd"), Raw(413))
     output = lesson("smoke").stdout
-    assert "warn context large enough: only 4,096" in output and "warn reasoning reaches" in output
-    advice = re.search("(?s)NOT FIXED: .*cut the context.*\nTry: (.*)", output)[1]
-    assert all(step in advice for step in ("slider", "systemctl edit", "ollama serve", "num_ctx"))
+    assert "warn reasoning reaches" in output
+    assert re.search("NOT FIXED: .*context.*\nTry: .*OLLAMA_CONTEXT_LENGTH", output)
 
 
 def test_all_climbs_and_ends_with_how_far_the_model_got(server, lesson):
@@ -128,7 +126,8 @@ def test_all_climbs_and_ends_with_how_far_the_model_got(server, lesson):
 def test_an_agent_without_a_trajectory_gets_a_verdict(server, lesson, tmp_path, step, cause):
     server.play(*CHECKS, step)
     done = lesson("smoke", "--agent", SMALL_AGENT, "--option", "seed=7")
-    assert done.returncode == 1 and cause in done.stdout and "takes no --option" in done.stdout
+    assert done.returncode == 1 and cause in done.stdout
+    assert server.requests[-1]["seed"] == 7
     assert not any((tmp_path / "tmp").iterdir())
 
 
@@ -154,15 +153,6 @@ def test_it_waits_visibly_for_a_model_that_is_loading(server, lesson):
     server.play(*loading, Say(calls=PING.calls, delay=1), *CHECKS[1:], REAL_FIX)
     done = lesson("smoke")
     assert done.returncode == 0 and "Waiting for the model" in done.stderr
-
-
-def test_speed_is_measured_from_the_first_piece_to_the_last(client, monkeypatch):
-    watch, times = Watch(client), iter([100, 101, 102])
-    with monkeypatch.context() as patched:
-        patched.setattr(time, "monotonic", lambda: next(times))
-        for kind in ("thinking", "thinking", "text"):
-            client.on_event(kind, "piece")
-    assert (watch.tokens_per_second(21), watch.tokens_per_second(0)) == (10, 0)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +185,7 @@ def test_a_named_endpoint_never_falls_back(lesson, monkeypatch, with_url):
 def test_a_local_ollama_is_found_and_a_model_with_tools_is_picked(server, ollama, lesson):
     server.play(PING, "No thought", REAL_FIX)
     done = lesson("smoke")
-    assert done.returncode == 0 and "OLLAMA_CONTEXT_LENGTH" in done.stdout
+    assert done.returncode == 0 and "OLLAMA_CONTEXT_LENGTH" in done.stderr
     assert f"\nexport OPENAI_BASE_URL={server.url} OPENAI_MODEL=able:latest " in done.stdout
     assert {request["model"] for request in server.requests} == {"able:latest"}
 

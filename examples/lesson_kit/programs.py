@@ -1,5 +1,6 @@
 """Runs an agent's file as a process, whoever wrote it."""
 
+import json
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from agent import AgentError
 
+PROJECT = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 15  # seconds
 
 
@@ -36,12 +38,21 @@ def run(program: Path, arguments: list[str], folder: str, env: dict[str, str]) -
     return output.decode(errors="replace"), ending
 
 
-def flags_of(program: Path) -> set[str]:
-    """The flags that its --help lists."""
+def help_of(program: Path) -> str:
     if not program.is_file():
         raise AgentError(f"No such file: {program}")
     # It might take --help for a task, so it gets an empty folder and a port where nothing can be.
     nowhere = {"OPENAI_BASE_URL": "http://127.0.0.1:0", "OPENAI_MODEL": "none"}
     with tempfile.TemporaryDirectory() as folder:
-        output, _ = run(program, ["--help"], folder, nowhere)
-    return set(re.findall(r"--\w[\w-]*", output))
+        return run(program, ["--help"], folder, nowhere)[0]
+
+
+def flags_in(usage: str) -> set[str]:
+    return set(re.findall(r"--\w[\w-]*", usage))
+
+
+def contest_command(usage: str, places: dict[str, str], *more_flags: str) -> list[str]:
+    """The entrypoint of agent.json with other places and more flags, less those not in `usage`."""
+    entrypoint = json.loads((PROJECT / "agent.json").read_bytes())["entrypoint"]
+    words = [*(places.get(word, word) for word in entrypoint), *more_flags]
+    return [w for w in words if not w.startswith("--") or w.partition("=")[0] in flags_in(usage)]
