@@ -1264,6 +1264,7 @@ class Patch:
         self.store = self.shell.private / "store"
         self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
         self._index = self.store / "latest-index"
+        self._made_by_commands: set[str] = set()  # The editor's copy of these is only a draft.
         self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
         # Git's listings are limited to the workspace, less the files that are the agent's own.
         self._scope = ["--", "."]
@@ -1294,17 +1295,21 @@ class Patch:
         # A row is "H name", or has another letter if the user has told git to overlook the file.
         rows = split_names(self.git("ls-files", "-z", "-v"))
         names = [row.removeprefix("H ") for row in rows if row.startswith("H ")]
-        if not names and self.workspace != self.top:
-            raise OSError("git has no file of this folder")
+        if not names and self.git("ls-files", "--others", "--ignored", "--exclude-standard"):
+            raise OSError("git ignores all files of this folder")
         self.modes = {name: os.lstat(f"{self.workspace}/{name}").st_mode for name in names}
         self.start = self.latest = snapshot
 
     def update(self) -> None:
         """Take another snapshot. If that raises OSError, the last one still stands."""
-        self._reset_index()
+        self.reset_index()
         new = self._untracked() - self._left_out
         snapshot = self._snapshot(new)
         differences = self.differences(self.start, snapshot)
+        # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
+        for name in new - self.editor.touched:
+            if (self.workspace / name).lstat().st_ctime >= self.first_index.stat().st_ctime:
+                self._made_by_commands.add(name)
         self.text = {name for name, is_text in differences.items() if is_text}
         self.edited, self.new, self.latest = set(differences) - new, new, snapshot
 
@@ -1322,7 +1327,7 @@ class Patch:
     def changed_behind_git(self) -> set[str]:
         """The changed files of which only the editor has the original, such as an ignored .env."""
         # Where git has a file too, its version is the older, since `bash` may have come first.
-        names = self.editor.touched.difference(self.modes)
+        names = self.editor.touched.difference(self.modes, self._made_by_commands)
         old, new = self.editor.originals, self.workspace
         return {name for name in names if contents_of(old / name) != contents_of(new / name)}
 
@@ -1335,33 +1340,7 @@ class Patch:
             return self.git("cat-file", "blob", f"{self.start}:./{name}")
         return b"" if name in self.new else contents_of(self.editor.originals / name) or b""
 
-    def save_undo(self) -> str:
-        """Fill a folder with before/, after/ and undo.py, and return the command that runs that."""
-        copied = {
-            name for name in self.changed_behind_git() if (self.editor.originals / name).is_file()
-        }
-        if not (self.edited or copied):
-            return ""
-        folder = Path(tempfile.mkdtemp(prefix="undo-"))  # Only its owner may look into it.
-        subfolder = self.workspace.relative_to(self.top)  # Git names files from the top.
-        before, after = folder / "before" / subfolder, folder / "after" / subfolder
-
-        if self.edited:
-            self._reset_index()
-            checkout = ["checkout-index", f"--prefix={folder}/before/", "-z", "--stdin"]
-            self.git(*checkout, stdin=join_names(self.edited))
-        for name in self.edited.intersection(self.modes):
-            if not (before / name).is_symlink():
-                (before / name).chmod(self.modes[name])  # Git knows only whether a file can be run.
-        for name in copied:
-            copy(self.editor.originals / name, before / name)
-        for name in self.edited | self.text | self.changed_behind_git():
-            copy(self.workspace / name, after / name)
-
-        (folder / "undo.py").write_text(f"top = {str(self.top)!a}\n{UNDO_SCRIPT}")
-        return shlex.join([sys.executable, str(folder / "undo.py")])
-
-    def _reset_index(self) -> None:
+    def reset_index(self) -> None:
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
         shutil.copy2(self.first_index, self._index)
 
@@ -1391,6 +1370,43 @@ def is_small_file(path: Path) -> bool:
         is_readable = path.is_file() and os.access(path, os.R_OK)
         return path.is_symlink() or (is_readable and path.stat().st_size <= MAX_FILE)
     return False
+
+
+def save_undo(patch: Patch) -> str:
+    """Fill a folder with before/, after/ and undo.py, and return the command that runs that."""
+    originals, behind_git = patch.editor.originals, patch.changed_behind_git()
+    from_editor = {name for name in behind_git if (originals / name).is_file()}
+    if not (patch.edited or from_editor):
+        return ""
+    folder = Path(tempfile.mkdtemp(prefix="undo-"))  # Only its owner may look into it.
+    subfolder = patch.workspace.relative_to(patch.top)  # Git names files from the top.
+    before, after = folder / "before" / subfolder, folder / "after" / subfolder
+
+    if patch.edited:
+        patch.reset_index()
+        checkout = ["checkout-index", f"--prefix={folder}/before/", "-z", "--stdin"]
+        patch.git(*checkout, stdin=join_names(patch.edited))
+    for name in patch.edited.intersection(patch.modes):
+        if editor_came_first(patch, name):
+            from_editor.add(name)
+        elif not (before / name).is_symlink():
+            (before / name).chmod(patch.modes[name])  # Git knows only whether a file can be run.
+    for name in from_editor:
+        copy(originals / name, before / name)
+    for name in patch.edited | patch.text | behind_git:
+        copy(patch.workspace / name, after / name)
+
+    (folder / "undo.py").write_text(f"top = {str(patch.top)!a}\n{UNDO_SCRIPT}")
+    return shlex.join([sys.executable, str(folder / "undo.py")])
+
+
+def editor_came_first(patch: Patch, name: str) -> bool:
+    """If so, its copy is the better one, since git may convert line ends or filter the text."""
+    original = patch.editor.originals / name
+    if not original.is_file() or original.stat().st_mode != patch.modes[name]:
+        return False
+    content_id = patch.git("hash-object", f"--path={name}", str(original))
+    return content_id == patch.git("rev-parse", f"{patch.start}:./{name}")
 
 
 UNDO_SCRIPT = """
@@ -1721,7 +1737,7 @@ class Job:
         """Leave the files as they are, and give the result its undo."""
         try:
             self.checkpoint()
-            result.undo = self.patch.save_undo()
+            result.undo = save_undo(self.patch)
         finally:
             # The shell would remove its scratch folder, where the model may have put a user's file.
             if any(self.shell.scratch.glob("*")):
@@ -1754,7 +1770,7 @@ READING_TURNS = 12  # In recorded runs that went well, the model had made an edi
 NO_FIX_NOTE = "No existing source file has changed. Call the edit tool to make the fix."
 STASH_NOTE = """
 [A stash lasts one command, so yours was put back, except in files that had changed again. \
-To discard a change, use git checkout -- FILE.]"""
+Check your fix with git diff. To discard a change, use git checkout -- FILE.]"""
 HUNT_NOTE = "not run: the rules forbid fetching or searching elsewhere. Work from the workspace."
 EDIT_FIRST_NOTE = "not run: time is short and there is no fix. Make your best edit now."
 

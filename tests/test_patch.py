@@ -137,3 +137,8 @@ def test_the_agents_own_folders_are_no_change_even_inside_the_workspace(repo, at
 
 def test_a_new_file_that_stays_broken_after_an_edit_is_still_blamed(attempt):
     assert not attempt(bash("echo 'def f(' > new.py"), edit("f(", "g(", "new.py")).ok
+
+
+def test_an_empty_subfolder_is_a_workspace(repo, attempt):
+    (repo.path / "fresh").mkdir()
+    assert attempt(FIX, workspace=repo.path / "fresh").changed == ["calc.py"]

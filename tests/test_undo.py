@@ -204,3 +204,34 @@ def test_a_new_file_that_git_cannot_take_does_not_cost_the_undo(repo, attempt):
     repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
     repo.write({"calc.py": "# mine\n"})
     assert undo(attempt(write("build.ps1"), FIX)) == 0 and repo.read("calc.py") == "# mine\n"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "text"),
+    [("* text=auto", b"a\r\nb\r\n"), ("* eol=crlf", b"a\nb\n"), ("* filter=strip", b"a\nout\n")],
+)
+def test_an_edited_file_comes_back_without_gits_conversions(repo, attempt, attributes, text):
+    repo.git("config", "filter.strip.clean", "sed /^out/d")
+    repo.commit({".gitattributes": attributes})
+    file = repo.path / "sub/run.bat"
+    repo.commit({"sub/run.bat": text.decode()})
+    result = attempt(edit("a", "x", "run.bat"), workspace=file.parent)
+    assert undo(result) == 0 and file.read_bytes() == text
+
+
+def test_the_editors_copy_never_beats_the_state_before_a_command(repo, attempt):
+    assert undo(attempt(bash("sed -i s/-/*/ calc.py"), edit("*", "+"))) == 0
+    assert repo.read("calc.py") == BUGGY
+
+
+def test_a_script_that_a_command_made_is_not_the_users(repo, attempt):
+    draft = [bash("echo 'x = 1' > repro.py"), edit("1", "2", "repro.py")]
+    result = attempt(*draft, bash("rm repro.py"))
+    assert (result.ok, result.changed, result.undo) == (False, [], "")
+    assert undo(attempt(*draft, FIX)) == 0 and repo.read("repro.py") == "x = 2\n"
+
+
+def test_an_ignored_file_comes_back_even_if_gitignore_was_rewritten(repo, attempt):
+    repo.write({".gitignore": ".env\n", ".env": "PORT=80\n"})
+    assert undo(attempt(write(".gitignore", ""), edit("80", "81", ".env"))) == 0
+    assert repo.read(".env") == "PORT=80\n"
