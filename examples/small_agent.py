@@ -52,7 +52,10 @@ EARLY_NOTE = "No tool was called. If the task needs one, call it now. If not, an
 
 
 def react(messages: list[Json], tools: Iterable[Tool]) -> str:
-    """Add to the messages until the model answers the last of them, and return that answer."""
+    """Add to the messages until the model answers the last of them, and return that answer.
+
+    It needs the clock that `solve` starts.
+    """
     table = {tool.__name__: tool for tool in tools}
     # A small model often only says what it would do. So a first reply with no call goes back.
     may_answer = False
@@ -109,7 +112,7 @@ def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            if failures == FIRST_TRIES and len(messages) <= 2:  # No reply has joined the task.
+            if failures == FIRST_TRIES and len(messages) == 2:  # No reply has joined the task.
                 raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
             time.sleep(min(2**failures / 4, 30))
@@ -162,10 +165,13 @@ def read_reply(response: httpx.Response) -> tuple[Json, bool]:
         raise TryAgain("the reply broke off")
     # Not every server says that it has cut a reply, but broken JSON or an empty reply shows it.
     try:
-        calls = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls", [])]
+        for function in (call["function"] for call in reply.get("tool_calls", [])):
+            function["arguments"] = function["arguments"] or "{}"  # A tool may have no parameters.
+            json.loads(function["arguments"])
     except ValueError:
         return reply, True
-    return reply, finish_reason == "length" or not (calls or reply["content"].strip())
+    is_empty = not ("tool_calls" in reply or reply["content"].strip())
+    return reply, finish_reason == "length" or is_empty
 
 
 def events_of(response: httpx.Response) -> Iterator[Json]:

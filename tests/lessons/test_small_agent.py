@@ -273,3 +273,9 @@ except AgentError:
 """
     server.play(step)
     assert importer(lines).startswith("caught Done. plain") and "tools" not in server.requests[-1]
+
+
+def test_a_tool_without_parameters_may_get_no_arguments_at_all(server, importer):
+    server.play(Say(calls=[("today", "")]))
+    importer("def today():\n    return 'Monday'\nsolve('Go', tools=[today])")
+    assert server.told(1).startswith("Monday")
