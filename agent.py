@@ -351,7 +351,8 @@ class Client:
         self.complaint = ""  # what the server said of its last failure, until it replies again
         # The rest is what we learn about the server as we go.
         self._accepted: set[str] = set()  # the names of the fields that it has taken or sent
-        self._refused: list[str] = []  # the names of the fields that we leave out
+        self._refused: list[str] = []  # those of the fields that it does not take
+        self._suspects: list[str] = []  # those that are left out on trial, until it replies
         self._allowed_silence = self.patience / 8
         self._context = 0  # the tokens that it holds, if it has told us
 
@@ -368,7 +369,6 @@ class Client:
         """Ask until a whole reply arrives."""
         started = time.monotonic()
         failures: list[Failure] = []
-        known_refusals = len(self._refused)
         while True:
             request = self._request(messages, tools, options, len(failures))
             try:
@@ -379,7 +379,7 @@ class Client:
                 self._recover(failures, request, age=time.monotonic() - started)
 
         # If it worked only after A and then B were left out, B stays out, and A gets another try.
-        del self._refused[known_refusals:-1]
+        self._refused, self._suspects = self._refused + self._suspects[-1:], []
         self._accepted.update(fields_of(request), reply.message)
         self.complaint = ""
         if reply.is_from_ollama and not self.usage["turns"]:
@@ -397,20 +397,20 @@ class Client:
         return text.replace(self.api_key, KEY_MASK)
 
     def _request(self, messages: Messages, tools: Iterable[Tool], extra: Json, tries: int) -> Json:
-        history = []
+        history, left_out = [], self._refused + self._suspects
         for message in messages:
             # A server that thinks wants its reasoning back in every reply, even if that is empty.
             # A proxy may send one name and read the other, so it goes back under both.
             if message["role"] == "assistant" and self._accepted.intersection(REASONING_NAMES):
                 message = message | dict.fromkeys(REASONING_NAMES, reasoning_in(message))
-            history.append(without(self._refused, message))
+            history.append(without(left_out, message))
         # The same prompt can make a model write the same call that crashes its server, so vary it.
         if tries > 1 and isinstance(history[-1]["content"], str):
             history[-1]["content"] += f"\n[Try {tries + 1}.]"
         request = {"model": self.model, "messages": history, "stream": True}
         if tools:
             request["tools"] = [{"type": "function", "function": tool.schema} for tool in tools]
-        return without(self._refused, request | self.options | extra)
+        return without(left_out, request | self.options | extra)
 
     def _send(self, request: Json) -> Reply:
         """Make one try, and show the reply as it comes."""
@@ -459,11 +459,13 @@ class Client:
         if advice and (status == 401 or (status and times > 1)):  # Waiting mends no wrong set-up.
             raise AgentError(self.complaint)
         if is_invalid and (suspect := self._suspect(request, words)):
-            self._refused.append(suspect)
+            self._suspects.append(suspect)
             return self.on_event("notice", f"{words}. Trying without {suspect}.")
+        if is_invalid:
+            self._suspects = []  # It failed without all of them, so none is known to be at fault.
         has_turns = any(message["role"] == "assistant" for message in request["messages"])
-        if is_invalid and has_turns and age > self.patience / 50:
-            raise Refused(words)
+        if is_invalid and age > self.patience / 50 and (has_turns or not self.usage["turns"]):
+            raise Refused(words) if has_turns else AgentError(self.complaint)
 
         # A server that has never answered gets a tenth of our patience, unless it is merely busy.
         is_busy = (status in (STALLED, 429) or status > 500) and not re.search(SPENT_WORDS, words)

@@ -264,7 +264,7 @@ def test_a_hopeless_start_ends_with_the_servers_words_and_no_advice(server, refu
     server.play(*[refusal] * 200)
     with pytest.raises(AgentError, match=words) as error:
         Client.from_env(patience=5).complete(HELLO)
-    assert "OPENAI_" not in str(error.value) and len(server.requests) < 30
+    assert "OPENAI_" not in str(error.value) and len(server.requests) < 50
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -436,3 +436,10 @@ def test_retries_leave_the_callers_messages_alone(server):
     with pytest.raises(AgentError):
         Client.from_env(patience=0.5).complete([{"role": "user", "content": parts}])
     assert len(parts) == 1
+
+
+def test_an_outage_of_400_at_the_start_costs_no_option(server, waits):
+    server.play(then=itertools.repeat(lambda request: "Yes" if len(waits) > 2 else Raw(400)))
+    client = Client.from_env(options={"seed": 7})
+    assert [client.complete(HELLO).text for _ in range(2)] == ["Yes", "Yes"]
+    assert all(request.keys() == server.requests[0].keys() for request in server.requests[-2:])
