@@ -20,12 +20,12 @@ class Loss:
 
 
 def diagnose(run: Trajectory, edited: list[str], time_limit: int) -> Loss:
-    """A cause that can bring about the others comes first."""
+    """A wrong edit is the model's own. Of the other causes, one that brings more comes first."""
+    if edited:
+        return Loss(f"the model edited {', '.join(edited)}, and the fix is wrong", was_fair=True)
     if run.faults["context"]:
         advice = "a larger context; for Ollama, set OLLAMA_CONTEXT_LENGTH as the README shows"
         return Loss("the history did not fit the server's context", advice)
-    if edited:
-        return Loss(f"the model edited {', '.join(edited)}, and the fix is wrong", was_fair=True)
     if not run.status:
         return Loss("the source is as it was", "reading the agent's last lines above")
 

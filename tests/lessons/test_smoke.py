@@ -213,3 +213,8 @@ def test_an_ollama_without_such_a_model_says_what_to_pull(ollama, lesson):
 def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, value, address):
     monkeypatch.setenv("OLLAMA_HOST", value)
     assert local_address() == address
+
+
+def test_a_wrong_edit_is_not_blamed_on_a_history_that_was_shortened_later(server, lesson):
+    server.play(*CHECKS, bash("rm greeting.py"), bash("ls"), Raw(413))
+    assert "too weak" in lesson("smoke").stdout.splitlines()[-1]
