@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -93,7 +94,7 @@ def test_the_same_command_completes_a_run_whose_server_failed(server, tmp_path):
     server.play(then=itertools.repeat(toys.model({"second": toys.SCRIPTS["refused"][1:]})))
     done = run(*COMMAND)
     assert done.returncode == 1 and "Resolved 1 of 1:" in done.stdout
-    assert "server (1): toy-second. HTTP 402: Out of credit" in done.stdout
+    assert re.search(r"server \(1\): toy-second.*402.*Out of credit", done.stdout)
 
     server.requests.clear()
     server.play(then=itertools.repeat(toys.model()))
