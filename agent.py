@@ -136,7 +136,7 @@ class Agent:
     messages: Messages = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._refusals = 0
+        self._refusals = 0  # how often the client has raised `Refused`
         if self.system and not self.messages:
             self._add("system", self.system)
 
@@ -279,7 +279,8 @@ def shorten(messages: Messages, question: Json) -> Messages:
 
 
 def halve(message: Json) -> Json:
-    return message | {"content": clip(message["content"], len(message["content"]) // 2)}
+    texts = [name for name in ("content", "reasoning", "reasoning_content") if message.get(name)]
+    return message | {name: clip(message[name], len(message[name]) // 2) for name in texts}
 
 
 # ==== Client ======================================================================================

@@ -184,3 +184,10 @@ def test_dense_results_get_less_room_on_ollama(server, client, text):
     server.play(call("read"))
     Agent(client, [Tool.of(read)]).run("The task")
     assert 1000 < len(server.told(1)) < 4500
+
+
+def test_a_thought_that_fills_the_context_does_not_cost_its_result(server, agent):
+    thought = " ".join(f"Case {n} gives {n**3}." for n in range(900))
+    server.be_ollama(4096)
+    server.play(Say(calls=reading(1, size=9)[0].calls, reasoning=thought))
+    assert agent.run("The task").ok and server.told(1).startswith("turn-0")
