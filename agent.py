@@ -1091,12 +1091,19 @@ def copy(source: Path, target: Path) -> None:
 
 def save(file: Path, data: bytes) -> None:
     """Write over the file in place, so that its owner, mode and links stay."""
-    old = file.read_bytes() if file.exists() else b""
+
+    def overwrite(content: bytes) -> None:
+        with file.open("r+b") as stream:  # "wb" would give up the file's disk space first.
+            stream.write(content)
+            stream.truncate()
+
     file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
+    old = file.read_bytes()
     try:
-        file.write_bytes(data)
+        overwrite(data)
     except BaseException:  # The disk is full, or the run is being stopped.
-        file.write_bytes(old)
+        overwrite(old)
         raise
 
 
@@ -1293,7 +1300,9 @@ class Patch:
             shutil.copy2(git_path(self.shell, "--git-dir") / "index", self._index)
 
         self._left_out = self._untracked()
-        snapshot = self._snapshot(self._left_out)
+        self.git("add", "--update")
+        self._add_untracked(self._left_out)
+        snapshot = self._snapshot()
         shutil.copy2(self._index, self.first_index)
         # A row is "H name", or has another letter if the user has told git to overlook the file.
         rows = split_names(self.git("ls-files", "-z", "-v"))
@@ -1304,10 +1313,20 @@ class Patch:
         self.start = self.latest = snapshot
 
     def update(self) -> None:
-        """Take another snapshot. If that raises OSError, the last one still stands."""
+        """Take another snapshot. If that raises OSError, what we know is old or incomplete."""
         self.reset_index()
         new = self._untracked() - self._left_out
-        snapshot = self._snapshot(new)
+        self.git("add", "--update")
+        try:
+            self._add_untracked(new)
+        except OSError:
+            self._compare(new)  # A new file that git cannot take must not cost the old ones' undo.
+            raise
+        self._compare(new)
+
+    def _compare(self, new: set[str]) -> None:
+        """Note how our index now differs from the first snapshot."""
+        snapshot = self._snapshot()
         differences = self.differences(self.start, snapshot)
         # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
         for name in new - self.editor.touched:
@@ -1351,14 +1370,15 @@ class Patch:
         listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
         return set(split_names(self.git(*listing, *self._scope)))
 
-    def _snapshot(self, untracked: set[str]) -> str:
-        """Bring our index up to date, add the untracked files worth keeping, and make a tree."""
-        self.git("add", "--update")
+    def _add_untracked(self, untracked: set[str]) -> None:
+        """Add to our index the untracked files that are worth keeping."""
         crowds = Counter(map(top_folder, untracked))
         uncrowded = [name for name in untracked if crowds[top_folder(name)] <= MAX_CROWD]
         names = [name for name in uncrowded if is_small_file(self.workspace / name)]
-        with suppress(OSError):  # A file that git cannot take must not cost the old ones' undo.
-            self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
+        # With --remove, a file that has vanished in the meantime is no error.
+        self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
+
+    def _snapshot(self) -> str:
         return self.git("write-tree").decode().strip()
 
 
@@ -1744,7 +1764,8 @@ class Job:
         finally:
             # The shell would remove its scratch folder, where the model may have put a user's file.
             if any(self.shell.scratch.glob("*")):
-                kept = self.shell.scratch.rename(tempfile.mkdtemp(prefix="scratch-"))
+                kept = self.shell.scratch.with_name(f"scratch-{self.patch.run_id}")
+                self.shell.scratch.rename(kept)  # This works even on a full disk.
                 self.client.on_event("notice", f"The model's scratch files are kept in {kept}")
 
 

@@ -267,13 +267,21 @@ def capture(pipe: IO[bytes], output: bytearray) -> None:
 
 def edit(file_path: str, old_string: str, new_string: str) -> str:
     """Replace old_string, which must be in the file exactly once, with new_string."""
-    data = Path(file_path).read_bytes()  # As bytes, the rest of the file stays as it is.
+    file = Path(file_path)
+    data = file.read_bytes()  # As bytes, the rest of the file stays as it is.
     # The model cannot see line ends. So its own match either kind, and new ones follow the file's.
-    parts = re.split(rb"\r?\n".join(map(re.escape, old_string.encode().split(b"\n"))), data)
+    old_lines = old_string.encode().split(b"\n")
+    pattern = rb"\r?\n".join(map(re.escape, old_lines))
+    parts = re.split(pattern, data)
     if len(parts) != 2:
         raise ValueError(f"old_string is in the file {len(parts) - 1} times; read it, and copy")
     line_end = "\r\n" if data.count(b"\r\n") > data.count(b"\n") / 2 else "\n"
-    Path(file_path).write_bytes(re.sub(r"\r?\n", line_end, new_string).encode().join(parts))
+    new = re.sub(r"\r?\n", line_end, new_string).encode()
+    try:
+        file.write_bytes(parts[0] + new + parts[1])
+    except BaseException:  # The disk is full or the run is being stopped, and there is no undo.
+        file.write_bytes(data)
+        raise
     return f"Edited {file_path}."
 
 

@@ -1,10 +1,12 @@
 """In everyday use the agent changes no file itself, and its undo brings every old file back."""
 
+import errno
 import os
 import random
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -235,3 +237,16 @@ def test_an_ignored_file_comes_back_even_if_gitignore_was_rewritten(repo, attemp
     repo.write({".gitignore": ".env\n", ".env": "PORT=80\n"})
     assert undo(attempt(write(".gitignore", ""), edit("80", "81", ".env"))) == 0
     assert repo.read(".env") == "PORT=80\n"
+
+
+def test_scratch_files_are_kept_even_if_the_disk_is_full(repo, tmp_path, attempt, monkeypatch):
+    def no_room(**names):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk(request):
+        monkeypatch.setattr(tempfile, "mkdtemp", no_room)
+        return "DONE"
+
+    repo.write({"my.db": "rows"})
+    attempt(bash("mv my.db $TMPDIR"), fill_the_disk)
+    assert [file.read_text() for file in (tmp_path / "tmp").rglob("my.db")] == ["rows"]

@@ -101,3 +101,9 @@ def test_old_tests_go_back_and_need_not_compile(server, repo, attempt):
     result = attempt(FIX, tests)
     assert (result.status, result.changed, len(server.requests)) == ("success", ["calc.py"], 3)
     assert repo.git("status", "--short") == " M calc.py\n"
+
+
+def test_new_source_is_not_deleted_because_git_failed_to_take_another_file(repo, attempt):
+    repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
+    attempt(FIX, bash("echo 'X = 1' > helper.py; echo no-utf-16 > build.ps1"))
+    assert (repo.read("calc.py"), repo.read("helper.py")) == (FIXED, "X = 1\n")

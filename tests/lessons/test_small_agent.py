@@ -1,6 +1,7 @@
 import ast
 import itertools
 import json
+import resource
 import shutil
 import sys
 from pathlib import Path
@@ -279,3 +280,13 @@ def test_a_tool_without_parameters_may_get_no_arguments_at_all(server, importer)
     server.play(Say(calls=[("today", "")]))
     importer("def today():\n    return 'Monday'\nsolve('Go', tools=[today])")
     assert server.told(1).startswith("Monday")
+
+
+def test_an_edit_that_fails_halfway_loses_nothing(server, copy, folder):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    (folder / "file").write_text("old, and my work")
+    server.play(edit("old", "#" * 50_000, "file"))
+    run(copy, "--task", "Go", cwd=folder, preexec_fn=fill_the_disk)
+    assert "OSError" in server.told(1) and (folder / "file").read_text() == "old, and my work"
