@@ -228,9 +228,7 @@ class Agent:
     def _say(self, text: str) -> Json:
         """Add a user message, after whatever a server wants to see before one."""
         # Every call needs a result, even if Ctrl-C ended the last run before it had one.
-        last_turn = turns_of(self.messages)[-1]
-        calls = [call for message in last_turn for call in message.get("tool_calls", [])]
-        for call in calls[len(last_turn) - 1 :]:  # The results follow their reply, in order.
+        for call in unanswered_calls(self.messages):
             self._add("tool", "[interrupted]", tool_call_id=call["id"])
         # The user and the model must take turns.
         if self.messages and self.messages[-1]["role"] in ("user", "tool"):
@@ -261,6 +259,13 @@ def turns_of(messages: Messages) -> list[Messages]:
             turns.append([])
         turns[-1].append(message)
     return turns
+
+
+def unanswered_calls(messages: Messages) -> list[Json]:
+    last_turn = turns_of(messages)[-1]
+    answered = [message.get("tool_call_id") for message in last_turn]
+    calls = [call for message in last_turn for call in message.get("tool_calls", [])]
+    return [call for call in calls if call["id"] not in answered]
 
 
 def shorten(messages: Messages, question: Json) -> Messages:
@@ -380,7 +385,8 @@ class Client:
                 self._recover(failures, request, age=time.monotonic() - started)
 
         # If it worked only after A and then B were left out, B stays out, and A gets another try.
-        self._refused, self._suspects = self._refused + self._suspects[-1:], []
+        self._refused += self._suspects[-1:]
+        self._suspects = []
         self._accepted.update(fields_of(request), reply.message)
         self.complaint = ""
         if reply.is_from_ollama and not self.usage["turns"]:
@@ -398,7 +404,8 @@ class Client:
         return text.replace(self.api_key, KEY_MASK)
 
     def _request(self, messages: Messages, tools: Iterable[Tool], extra: Json, tries: int) -> Json:
-        history, left_out = [], self._refused + self._suspects
+        left_out = self._refused + self._suspects
+        history = []
         for message in messages:
             # A server that thinks wants its reasoning back in every reply, even if that is empty.
             # A proxy may send one name and read the other, so it goes back under both.
@@ -418,9 +425,10 @@ class Client:
         deltas = []
         for delta in self._stream(request):
             deltas.append(delta)
-            for kind, piece in [("thinking", reasoning_in(delta)), ("text", delta.get("content"))]:
-                if piece:
-                    self.on_event(kind, piece)
+            if thought := reasoning_in(delta):
+                self.on_event("thinking", thought)
+            if text := delta.get("content"):
+                self.on_event("text", text)
         with errors_as_failures():
             return assemble(deltas, request)
 
@@ -445,49 +453,60 @@ class Client:
 
     def _recover(self, failures: list[Failure], request: Json, age: float) -> None:
         """Decide what the newest failure means: raise, or return when it is time to try again."""
-        failure, status = failures[-1], failures[-1].status
+        failure = failures[-1]
+        status = failure.status
+        is_start = not self.usage["turns"]
         words = " ".join(self.hide_key(failure.words).split())[:500].rstrip(".")
-        advice = "" if self.usage["turns"] else self._advice_on(words)
+        advice = self._advice_on(words) if is_start else ""
         self.complaint = f"{words}. {advice}".strip()
         self.on_event("fault", "server")
         # Any failure may be a stray one, so it takes a second one to be believed.
         times = sum(earlier.status == status for earlier in failures)
-        is_invalid = times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words))
 
         # A 429 may speak of tokens and windows without meaning an overflow.
         if status == 413 or (times > 1 and status != 429 and re.search(OVERFLOW_WORDS, words)):
             raise TooLarge(words)
-        if advice and (status == 401 or (status and times > 1)):  # Waiting mends no wrong set-up.
+
+        has_refused_twice = status != 0 and times > 1
+        if advice and (status == 401 or has_refused_twice):  # Waiting mends no wrong set-up.
             raise AgentError(self.complaint)
-        if is_invalid and (suspect := self._suspect(request, words)):
-            self._suspects.append(suspect)
-            return self.on_event("notice", f"{words}. Trying without {suspect}.")
-        if is_invalid:
+
+        if times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words)):
+            if suspect := self._suspect(request, words):
+                self._suspects.append(suspect)
+                self.on_event("notice", f"{words}. Trying without {suspect}.")
+                return
             self._suspects = []  # It failed without all of them, so none is known to be at fault.
-        has_turns = any(message["role"] == "assistant" for message in request["messages"])
-        if is_invalid and age > self.patience / 50 and (has_turns or not self.usage["turns"]):
-            raise Refused(words) if has_turns else AgentError(self.complaint)
+            has_lasted = age > self.patience / 50
+            has_turns = any(message["role"] == "assistant" for message in request["messages"])
+            if has_lasted and has_turns:
+                raise Refused(words)
+            if has_lasted and is_start:
+                raise AgentError(self.complaint)
 
         # A server that has never answered gets a tenth of our patience, unless it is merely busy.
         is_busy = (status in (STALLED, 429) or status > 500) and not re.search(SPENT_WORDS, words)
-        is_hopeless = not (self.usage["turns"] or is_busy) and times > 2
+        is_hopeless = is_start and not is_busy and times > 2
         if age > (self.patience / 10 if is_hopeless else self.patience):
             raise AgentError(f"{self.complaint} Gave up after {age:.0f} s.")
+        self._wait_after(failure, tries=len(failures))
 
-        if status == STALLED:  # The server may just be slow, and then it will be slow again.
+    def _wait_after(self, failure: Failure, tries: int) -> None:
+        if failure.status == STALLED:  # The server may just be slow, and then it will be so again.
             self._allowed_silence *= 2
-        backoff = 2 ** min(len(failures), 5) / 8  # It doubles from 0.25 s to 4 s.
+        backoff = 2 ** min(tries, 5) / 8  # It doubles from 0.25 s to 4 s.
         longest_wait = max(self.patience / 20, 5)  # A server may ask for hours.
         wait = min(max(backoff, failure.retry_after), longest_wait)
         self.on_event("notice", f"{self.complaint} Retrying in {wait:.3g} s.")
-        return time.sleep(wait)
+        time.sleep(wait)
 
     def _suspect(self, request: Json, words: str) -> str:
-        """A field that was never accepted: one that the server names, else ours come first."""
+        """A field that was never accepted: one that the server names, else ours, else any."""
         untried = fields_of(request) - self._accepted
         named = sorted(name for name in untried if name in words)
         ours = [name for name in [*REASONING_NAMES, *reversed(DEFAULT_OPTIONS)] if name in untried]
-        return next(iter(named or ours or sorted(untried)), "")
+        suspects = named or ours or sorted(untried)
+        return suspects[0] if suspects else ""
 
     def _advice_on(self, words: str) -> str:
         for sign, advice in ADVICE.items():
@@ -661,10 +680,12 @@ def place_of(item: Json, items: list[Json]) -> Json:
     # Some send each call whole, and may give them all the same index.
     function = item.get("function") or {}
     is_whole_call = function.get("name") and parse_object(function.get("arguments")) is not None
-    marks = [name for name in ("index", "id", "type") if item.get(name) not in (None, "")]
-    for earlier in reversed(items):
-        if not is_whole_call and all(earlier.get(name) in (None, item[name]) for name in marks):
-            return earlier
+    if not is_whole_call:
+        # An earlier item matches unless it differs in a mark that both of them have.
+        marks = [name for name in ("index", "id", "type") if item.get(name) not in (None, "")]
+        for earlier in reversed(items):
+            if all(earlier.get(name) in (None, item[name]) for name in marks):
+                return earlier
     items.append({})
     return items[-1]
 
@@ -696,7 +717,9 @@ def assemble(deltas: list[Json], request: Json) -> Reply:
     reply.is_from_ollama = whole.get("server") == "fp_ollama"
     reply.has_bad_call = DSML in text
     # A server may close the JSON of a call that was cut, so the last one is never trusted then.
-    for raw_call in raw_calls[:-1] if cut else raw_calls:
+    if cut:
+        raw_calls = raw_calls[:-1]
+    for raw_call in raw_calls:
         add_call(reply, raw_call)
     return reply
 
@@ -766,8 +789,14 @@ def parse_object(value: Any) -> Json | None:
 # flood, and an `Editor` that changes exactly what was asked or says why not. This section needs
 # only the head.
 
-JSON_TYPES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
-JSON_TYPES |= {list: "array", dict: "object"}
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
 
 
 @dataclass
@@ -899,14 +928,17 @@ class Shell:
     def _guard_memory(self, limit: int) -> None:
         """Kill the largest process when the sum nears the limit, before the kernel kills us."""
 
-        def share_used(file: str, figure: str) -> float:
-            return sum(mib_of(pid, file, figure) for pid in processes_of(self._shells)) / limit
+        def is_too_much(file: str, figure: str) -> bool:
+            return (
+                sum(mib_of(pid, file, figure) for pid in processes_of(self._shells)) > 0.8 * limit
+            )
 
-        # VmRSS is quick to read, but counts a page again for each forked worker that shares it.
-        # Pss counts each page once. It is read twice, since a fork in mid-count can inflate it.
-        readings = [("status", "VmRSS"), ("smaps", "Pss"), ("smaps", "Pss")]
         while not self._closed.wait(0.05):
-            if all(share_used(*reading) > 0.8 for reading in readings):
+            # VmRSS is quick to read, but counts a page again for each forked worker that shares it.
+            if not is_too_much("status", "VmRSS"):
+                continue
+            # Pss counts each page once. It is read twice, since a fork in mid-count can inflate it.
+            if is_too_much("smaps", "Pss") and is_too_much("smaps", "Pss"):
                 self._memory_note = f"\n[killed a process: all share {limit} MiB of memory]"
                 if pids := processes_of(self._shells):
                     kill(max(pids, key=lambda pid: mib_of(pid, "smaps", "Pss")))
@@ -1026,17 +1058,17 @@ class Editor:
 
         # Models write one function and "the rest stays as it is" over a whole module.
         drops_most = len(old) > 200 and len(data) < len(old) / 2
-        name = os.path.relpath(file, self.shell.workspace)
-        was_there = (
-            name in self.touched and (self.originals / name).exists()
-        )  # Else it is the model's.
-        if drops_most and was_there:
+        if drops_most and self._has_original(file):  # Without one, the file is the model's own.
             raise ValueError(
                 f"not written: that would drop most of {file_path}. To change a part, use edit. "
                 "To replace it on purpose, write a file in $TMPDIR, and copy it over with cp."
             )
         save(file, data)
         return f"Wrote {file_path}."
+
+    def _has_original(self, file: Path) -> bool:
+        name = os.path.relpath(file, self.shell.workspace)
+        return name in self.touched and (self.originals / name).exists()
 
     def _touch(self, path: str) -> Path:
         """Find the file that a path means, if the model may change it, and keep its original."""
@@ -1061,8 +1093,12 @@ def encode_like(data: bytes, text: str) -> bytes:
 
 def explain_mismatch(text: str, wanted: str) -> str:
     """Show the line at which `wanted` stops matching, beside the text's most similar line."""
-    beginnings = itertools.accumulate(wanted.splitlines(keepends=True))
-    missing = next((part for part in beginnings if part not in text), wanted).splitlines()[-1]
+    beginning = ""
+    for line in wanted.splitlines(keepends=True):
+        beginning += line
+        if beginning not in text:
+            break
+    missing = beginning.splitlines()[-1]
     words = set(re.findall(r"\w+|\S", missing))
 
     def likeness(line: str) -> tuple[int, int]:
@@ -1173,6 +1209,13 @@ cp -p "$git_dir/index" "$GIT_INDEX_FILE" 2>/dev/null
 git -c core.splitIndex=false "$@"
 """
 
+# The user's settings stay in force for our own calls, so line ends and filters work, but for these.
+OWN_GIT_SETTINGS = (
+    "core.hooksPath=/dev/null",  # The user's hooks are for the user's own work.
+    "core.safecrlf=false",  # It would refuse a file with unusual line ends.
+    "core.splitIndex=false",  # It would write a part of our index into .git.
+)
+
 
 def protect_git(shell: Shell) -> None:
     """Let the shell's commands only read the workspace's repository, and any above or below it."""
@@ -1190,10 +1233,12 @@ def protect_git(shell: Shell) -> None:
         shell.env["PATH"] = f"{shell.private}:{shell.env['PATH']}"
 
         # A login shell sets PATH anew, but afterwards it reads the file that BASH_ENV names.
-        script = f"shopt -q login_shell && PATH={shlex.quote(shell.env['PATH'])}:$PATH\n"
-        script += f". {shlex.quote(shell.env.get('BASH_ENV') or os.devnull)}"  # the user's own
-        (shell.private / "start-up").write_bytes(os.fsencode(script))
-        shell.env["BASH_ENV"] = str(shell.private / "start-up")
+        start_up = shell.private / "start-up"
+        our_path = shlex.quote(shell.env["PATH"])
+        users_start_up = shlex.quote(shell.env.get("BASH_ENV") or os.devnull)
+        script = f"shopt -q login_shell && PATH={our_path}:$PATH\n. {users_start_up}"
+        start_up.write_bytes(os.fsencode(script))
+        shell.env["BASH_ENV"] = str(start_up)
 
 
 def install_git(shell: Shell, rule: str) -> None:
@@ -1201,9 +1246,13 @@ def install_git(shell: Shell, rule: str) -> None:
     top = common_dir = shell.workspace
     with suppress(OSError):  # The workspace may be in no repository, and yet have some below it.
         top, common_dir = git_path(shell, "--show-toplevel"), git_path(shell, "--git-common-dir")
-    reading = f"^({'|'.join(READING_COMMANDS)})$"
-    variables = {"real_git": shutil.which("git"), "private": shell.private, "reading": reading}
-    variables |= {"top": top, "common_dir": common_dir}
+    variables = {
+        "real_git": shutil.which("git"),
+        "top": top,
+        "common_dir": common_dir,
+        "private": shell.private,
+        "reading": f"^({'|'.join(READING_COMMANDS)})$",
+    }
     settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in variables.items())
     script = shell.private / "git"
     script.write_bytes(os.fsencode(f"#!/usr/bin/env bash\n{settings}{GIT_PREAMBLE}{rule}"))
@@ -1212,12 +1261,10 @@ def install_git(shell: Shell, rule: str) -> None:
 
 def run_git(shell: Shell, *arguments: str | Path, stdin: bytes = b"", **variables: str) -> bytes:
     """Run the real git in the workspace, and return its output. A failure raises OSError."""
-    # The user's settings stay in force, so that line ends and filters work. But hooks are for the
-    # user's own work, safecrlf would refuse a file, and splitIndex would write into .git.
-    settings = "-c core.hooksPath=/dev/null -c core.safecrlf=false -c core.splitIndex=false"
+    settings = [word for setting in OWN_GIT_SETTINGS for word in ("-c", setting)]
     own_path = os.getenv("PATH", os.defpath)  # The commands' PATH would lead to the script.
     variables |= {"PATH": own_path, "GIT_OPTIONAL_LOCKS": "0"}
-    return run_program(shell, ["git", *settings.split(), *arguments], stdin, variables)
+    return run_program(shell, ["git", *settings, *arguments], stdin, variables)
 
 
 def run_program(shell: Shell, command: list[Any], stdin: bytes, variables: Json) -> bytes:
@@ -1329,8 +1376,9 @@ class Patch:
         snapshot = self._snapshot()
         differences = self.differences(self.start, snapshot)
         # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
+        started = self.first_index.stat().st_ctime
         for name in new - self.editor.touched:
-            if (self.workspace / name).lstat().st_ctime >= self.first_index.stat().st_ctime:
+            if (self.workspace / name).lstat().st_ctime >= started:
                 self._made_by_commands.add(name)
         self.text = {name for name, is_text in differences.items() if is_text}
         self.edited, self.new, self.latest = set(differences) - new, new, snapshot
@@ -1341,10 +1389,12 @@ class Patch:
         differences = {}
         for row in split_names(self.git("diff-tree", *flags, old, new, *self._scope)):
             lines_added, _, name = row.split("\t", 2)  # A binary file has "-" for its lines.
-            file = self.workspace / name
-            if not (is_small_file(file) and self.run_id.encode() in (contents_of(file) or b"")):
+            if not self._is_our_log(self.workspace / name):
                 differences[name] = lines_added != "-"
         return differences
+
+    def _is_our_log(self, file: Path) -> bool:
+        return is_small_file(file) and self.run_id.encode() in (contents_of(file) or b"")
 
     def changed_behind_git(self) -> set[str]:
         """The changed files of which only the editor has the original, such as an ignored .env."""
@@ -1360,7 +1410,9 @@ class Patch:
         """What a file held at the start, as far as we know."""
         with suppress(OSError):
             return self.git("cat-file", "blob", f"{self.start}:./{name}")
-        return b"" if name in self.new else contents_of(self.editor.originals / name) or b""
+        if name in self.new:  # The editor's copy may be a draft that a command made.
+            return b""
+        return contents_of(self.editor.originals / name) or b""
 
     def reset_index(self) -> None:
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
@@ -1443,7 +1495,9 @@ def state(path):
         return os.readlink(path)
     return (path.read_bytes(), path.stat().st_mode) if path.is_file() else path.exists()
 
-before, after, status = Path(__file__).with_name("before"), Path(__file__).with_name("after"), 0
+before = Path(__file__).with_name("before")
+after = Path(__file__).with_name("after")
+status = 0
 for old in sorted(path for path in before.rglob("*") if path.is_symlink() or path.is_file()):
     name = old.relative_to(before)
     file = top / name
@@ -1689,20 +1743,22 @@ class Job:
             self.is_tracked = bool(self.patch.start)
         except OSError:  # We are outside git, or a command has damaged it. The run can go on.
             self.is_tracked = False
-        errors = {name: self.new_syntax_error(name) for name in self.sources()[:MAX_COMPILED]}
+        names = self.files_to_compile()[:MAX_COMPILED]
+        errors = {name: self.new_syntax_error(name) for name in names}
         self.syntax_errors = {name: error for name, error in errors.items() if error}
         if self.patch.latest != last_snapshot:
             self.client.on_event("patch", self.patch.files())
 
-    def sources(self) -> list[str]:
-        """The changed files that must compile."""
+    def files_to_compile(self) -> list[str]:
         names = self.patch.text | self.patch.changed_behind_git()
         return sorted(name for name in names if name.endswith(".py"))
 
     def new_syntax_error(self, name: str) -> str:
         """A file that never compiled, such as a template, is not the model's fault."""
         error = self.compile(name, contents_of(self.shell.workspace / name) or b"")
-        return "" if error and self.compile(name, self.patch.old_contents(name)) else error
+        if error and self.compile(name, self.patch.old_contents(name)):
+            return ""
+        return error
 
     def _compile(self, name: str, source: bytes) -> str:
         """The complaint, if any, of the project's Python, which may be years older than ours."""
@@ -1943,13 +1999,17 @@ class ContestJob(Job):
 
     # Handing in
 
-    def sources(self) -> list[str]:
+    def files_to_compile(self) -> list[str]:
         """Tests are not handed in, so they need not compile."""
-        return [name for name in super().sources() if not is_test(name)]
+        return [name for name in super().files_to_compile() if not is_test(name)]
+
+    def source_files(self) -> set[str]:
+        """The changed files, old or new, that are neither tests nor binary."""
+        return {name for name in self.patch.text if not is_test(name)}
 
     def fixed_files(self) -> set[str]:
-        """The old source files that have changed. New scripts, tests and binaries are no fix."""
-        return {name for name in self.patch.edited & self.patch.text if not is_test(name)}
+        """The old source files that have changed. A new script alone is no fix."""
+        return self.source_files() & self.patch.edited
 
     def has_sound_fix(self) -> bool:
         fixed = self.fixed_files()
@@ -1984,7 +2044,7 @@ class ContestJob(Job):
 
     def remove_litter(self) -> None:
         """A binary file can make the grader undo the whole patch, and a test can block its own."""
-        source = {name for name in self.patch.text if not is_test(name)}
+        source = self.source_files()
         if not source:  # An empty patch is sure to lose.
             return
         self.restore(self.patch.edited - source, self.patch.start, "Only source is handed in")

@@ -112,7 +112,8 @@ def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            if failures == FIRST_TRIES and len(messages) == 2:  # No reply has joined the task.
+            is_first_request = len(messages) == 2
+            if is_first_request and failures == FIRST_TRIES:
                 raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
             time.sleep(min(2**failures / 4, 30))
@@ -122,7 +123,8 @@ def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
     url, model, key = endpoint()
     schemas = [{"type": "function", "function": schema_of(tool)} for tool in tools]
     request = {"model": model, "messages": messages, "tools": schemas or None, "stream": True}
-    body = json.dumps({k: v for k, v in (request | OPTIONS).items() if v is not None})
+    request |= OPTIONS
+    body = json.dumps({name: value for name, value in request.items() if value is not None})
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     silence = seconds_left() / 2  # A model on a CPU can be silent for minutes.
     with httpx.stream("POST", url, content=body, headers=headers, timeout=silence) as response:
@@ -157,21 +159,26 @@ def read_reply(response: httpx.Response) -> tuple[Json, bool]:
     reply: Json = {"role": "assistant", "content": ""}
     finish_reason = ""
     for event in events_of(response):
+        if event.get("error"):
+            raise TryAgain(event["error"])
         for choice in event.get("choices") or []:
             add_piece(reply, choice.get("delta") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     show("")
     if finish_reason in ("", "error", "aborted", "insufficient_system_resource"):
         raise TryAgain("the reply broke off")
-    # Not every server says that it has cut a reply, but broken JSON or an empty reply shows it.
+    for call in reply.get("tool_calls", []):  # A tool without parameters may get no arguments.
+        call["function"]["arguments"] = call["function"]["arguments"] or "{}"
+    return reply, finish_reason == "length" or not is_whole(reply)
+
+
+def is_whole(reply: Json) -> bool:
+    """Not every server says that it has cut a reply, but broken JSON or an empty reply shows it."""
     try:
-        for function in (call["function"] for call in reply.get("tool_calls", [])):
-            function["arguments"] = function["arguments"] or "{}"  # A tool may have no parameters.
-            json.loads(function["arguments"])
+        calls = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls", [])]
     except ValueError:
-        return reply, True
-    is_empty = not ("tool_calls" in reply or reply["content"].strip())
-    return reply, finish_reason == "length" or is_empty
+        return False
+    return bool(calls or reply["content"].strip())
 
 
 def events_of(response: httpx.Response) -> Iterator[Json]:
@@ -223,7 +230,8 @@ def act(function: Json, table: dict[str, Tool]) -> str:
     """Run one call, which has a `name`, and `arguments` as JSON text."""
     show(f"> {function['name']} {function['arguments']}")
     try:
-        text = str(table[function["name"]](**json.loads(function["arguments"])))
+        tool = table[function["name"]]
+        text = str(tool(**json.loads(function["arguments"])))
     except Exception as error:  # The model reads its own mistake, and tries something else.
         text = f"{type(error).__name__}: {error} (the tools are {', '.join(table)})"
     # Cure for `flood`: a long result loses its middle, since a command's verdict is at its end.
@@ -235,7 +243,7 @@ def bash(command: str) -> str:
     # Cure for `hang`: a command has no keyboard to wait for, and it has a time-out. It gets a
     # session of its own, so that one signal reaches the programs that it has started as well.
     left, _ = signal.getitimer(signal.ITIMER_REAL)  # Outside a run it is 0.
-    timeout = min(60, left / 2 or 60)  # The model needs time to try another command.
+    timeout = min(60, left / 2) if left else 60  # The model needs time to try another command.
     process = subprocess.Popen(
         ["bash", "-c", command],
         env={name: value for name, value in os.environ.items() if name != "OPENAI_API_KEY"},
@@ -343,16 +351,24 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def read_task(flags: argparse.Namespace) -> str:
+    if flags.task_file is None:
+        return str(flags.task)
+    with open(0 if flags.task_file == "-" else flags.task_file, encoding="utf-8-sig") as file:
+        return file.read()
+
+
 def main() -> None:
     flags = parse_flags()
     OPTIONS.update(flags.option)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It now acts as Ctrl-C does.
     try:
-        source = "/dev/stdin" if flags.task_file == "-" else flags.task_file
-        task = Path(source).read_text("utf-8-sig") if source else flags.task or ""
-        if not (task.strip() and 0 < flags.time_limit < 10**8):
-            raise ValueError("The task is empty, or --time-limit is not from 1 to 99,999,999.")
-        endpoint()
+        task = read_task(flags)
+        if not task.strip():
+            raise ValueError("The task is empty.")
+        if not 0 < flags.time_limit < 10**8:
+            raise ValueError("--time-limit must be from 1 to 99,999,999 seconds.")
+        endpoint()  # It raises if one of the settings is wrong.
         os.chdir(flags.workspace)
     except (AgentError, OSError, ValueError, httpx.InvalidURL) as error:
         show(f"error: {error}")

@@ -118,7 +118,7 @@ def try_bug(bug: Bug, variables: dict[str, str], flags: argparse.Namespace) -> L
         os.remove(trajectory)
     tokens_in, _, tokens_out = run.tokens
     figures = {"turns": run.turns, "tokens in": tokens_in, "out": tokens_out, "s": run.seconds}
-    say(", ".join(f"{n:,} {unit}" for unit, n in figures.items() if n))  # 0 was never measured.
+    say(", ".join(f"{n:,} {unit}" for unit, n in figures.items() if n))  # A 0 was not measured.
     return loss
 
 

@@ -110,9 +110,9 @@ class Server(ThreadingHTTPServer):
     def play(self, *steps, then=()):
         self.steps = itertools.chain(steps, then)
 
-    def be_ollama(self, tokens, name="scripted:latest"):
+    def be_ollama(self, tokens):
         loaded = [{"name": "other:latest", "context_length": 9}]
-        loaded += [{"name": name, "context_length": tokens}]
+        loaded += [{"name": "scripted:latest", "context_length": tokens}]
         self.routes["/api/ps"] = lambda request: Raw(body={"models": loaded})
         self.fingerprint = "fp_ollama"
 

@@ -14,7 +14,7 @@ from scripted import Raw, bash, edit, write
 from support import BUGGY, FIX, FIXED, STOP, contents_of
 
 NAMES = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
-IGNORED = ["my.db", "pkg/cache.db"]  # Only the editor can keep a copy of these.
+IGNORED = ["my.db", "data/cache.db"]  # Only the editor can keep a copy of these.
 COMMANDS = [
     "echo 'x = 2' >> {a}",
     "echo 'def (' > {a}",
@@ -28,7 +28,7 @@ COMMANDS = [
     "ln -sf calc.py link; rm -f {a}; ln -s nowhere {a}",
     "chmod +x {a}",
     "(cat {a}; echo more) > edited.tmp && mv edited.tmp {a}",
-    "rm -f pkg/*.py",
+    "rm -rf pkg",
     "mkdir -p tests; echo > tests/test_new.py",
     "echo '*' > .gitignore",
     "rm .gitignore",
@@ -110,9 +110,7 @@ def test_no_run_loses_a_users_work(repo, attempt, seed):
     # Every other old file is back, .git among them, and every new one is still there.
     for _ in range(2):
         assert undo(result) == (1 if changed.intersection(mine) else 0)
-        now = state_of(repo.path)
-        assert {name: now[name] for name in before} == before | edited_on
-        assert now.keys() == left.keys() | before.keys()
+        assert state_of(repo.path) == left | before | edited_on
 
 
 def test_the_undos_folder_is_private_and_shows_the_whole_change(repo, notices, attempt):

@@ -55,4 +55,5 @@ def contest_command(usage: str, places: dict[str, str], *more_flags: str) -> lis
     """The entrypoint of agent.json with other places and more flags, less those not in `usage`."""
     entrypoint = json.loads((PROJECT / "agent.json").read_bytes())["entrypoint"]
     words = [*(places.get(word, word) for word in entrypoint), *more_flags]
-    return [w for w in words if not w.startswith("--") or w.partition("=")[0] in flags_in(usage)]
+    known = flags_in(usage)
+    return [word for word in words if not word.startswith("--") or word.partition("=")[0] in known]

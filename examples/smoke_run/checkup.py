@@ -17,7 +17,7 @@ def line(mark: str, question: str, detail: str = "") -> None:
 
 def check_endpoint(client: Client) -> bool:
     """Whether a run can start at all. What would only make it worse is a warning."""
-    Watch(client)
+    Watch().attach_to(client)
     try:
         with showing_the_wait():
             reply = client.complete([PING], PING_TOOLS, max_tokens=256)

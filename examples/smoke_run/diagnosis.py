@@ -20,7 +20,7 @@ class Loss:
 
 
 def diagnose(run: Trajectory, edited: list[str], time_limit: int) -> Loss:
-    """A wrong edit is the model's own. Of the other causes, one that brings more comes first."""
+    """A wrong edit is the model's own. After it, a cause comes before those that it can bring."""
     if edited:
         return Loss(f"the model edited {', '.join(edited)}, and the fix is wrong", was_fair=True)
     if run.faults["context"]:

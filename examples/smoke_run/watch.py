@@ -17,9 +17,11 @@ MAX_FAULTS = 4  # someone is waiting, so the checks give up long before the agen
 class Watch:
     """Becomes a client's `on_event`, shows its notices, and ends a long row of failures."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self) -> None:
         self.faults = 0  # in a row
         self.notice = ""
+
+    def attach_to(self, client: Client) -> None:
         client.on_event = self.on_event
         client.http.event_hooks["response"].append(self.on_response)
 

@@ -70,7 +70,7 @@ def test_whole_calls_under_one_index_stay_apart(server, small, folder):
 def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, folder, reply):
     server.play(reply, bash("touch whole"))
     assert small().returncode == 0 and [file.name for file in folder.iterdir()] == ["whole"]
-    assert server.told(1)
+    assert "cut off" in server.told(1)
 
 
 @pytest.mark.parametrize(
