@@ -12,10 +12,11 @@
 
 It runs commands that a model wrote, with your permissions. It is no sandbox.
 
-The first four sections are a general agent, and you can stop there: a ReAct loop with a 413
-trimmer (Loop), a streaming client (Client and Replies) and a tool layer (Tools). Git and Solve make
-it a coding agent, and Contest holds all that `--source-only` adds. To copy a section, take this
-head with it, and whatever the section's opening paragraph names.
+The first half is four pieces: a ReAct while-loop (Loop), a 413 trimmer (Trimmer), a streaming
+client (Client and Replies) and a tool layer (Tools). Cut the file off before Git, and what remains
+is a general agent to import. To copy one piece, take this head with it, and whatever the section's
+opening paragraph names. Git, Patch and Solve make it a coding agent, and Contest holds all that
+`--source-only` adds.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import functools
+import glob
 import inspect
 import itertools
 import json
@@ -31,6 +33,8 @@ import re
 import shlex
 import shutil
 import signal
+import ssl
+import stat
 import subprocess
 import sys
 import tempfile
@@ -43,12 +47,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import IO, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import IO, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import httpx
-
-__all__ = ["Agent", "AgentError", "Client", "Result", "Shell", "Tool", "protect_git", "solve"]
-__all__ += ["Printer", "confirm", "option", "positive", "printable"]
 
 # The defaults are the limits of the AgentScore contest, for which this agent was written.
 TIME_LIMIT = 600  # seconds
@@ -82,6 +83,16 @@ def clip(text: str, limit: int = MAX_OUTPUT) -> str:
     return f"{text[: limit // 2]}\n[... the middle is left out ...]\n{text[-limit // 2 :]}"
 
 
+def as_text(content: str | list[Json]) -> str:
+    """A message's content is a text, or a list of parts."""
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def is_secret(key: str) -> bool:
+    """A local server takes any word for a key, such as "ollama", and that needs no hiding."""
+    return len(key) >= 8 and not key.isalpha()
+
+
 def is_looping(text: str) -> bool:
     """Whether a model's text ends by repeating itself. If it read that back, it would go on."""
     ending_recurs = text.count(text[-200:]) > 3
@@ -93,9 +104,9 @@ def is_looping(text: str) -> bool:
 # ==== Loop ========================================================================================
 # The ReAct loop: the model reasons, its calls are run, and it sees what came of them. The list of
 # messages is all that it remembers. Servers bill little for a prefix that they have seen, so the
-# list only grows, until a server refuses it, as with HTTP 413. Then the 413 trimmer shortens it.
-# A reply that is cut off, empty or unreadable is a "slip", and goes back with a note. The loop is
-# handed a `Client`, which gives it each `Reply`, and some `Tool`s. The messages look like this:
+# list only grows, until a server refuses it, as with HTTP 413. Then the trimmer shortens it.
+# A broken reply, one that is cut off, empty or unreadable, goes back with a note. This section
+# needs Trimmer, and is handed a `Client` and some `Tool`s. The messages look like this:
 #
 #   {"role": "user", "content": "Which files are here?"}
 #   {"role": "assistant", "content": "", "tool_calls": [{"id": "c1", "type": "function",
@@ -108,10 +119,11 @@ IDLE_LIMIT = 12  # After this many, no warning will help.
 MAX_CARRIED = 4_000  # This many characters of a lost thought are enough to go on from.
 
 IDLE_NOTE = "Your last turns brought nothing new. Try something different."
-SLIP_NOTE = """Your reply hit the output limit, was empty, or held a call that was not valid JSON; \
-that part was not run. Think less and take one small action now, or give your final answer. \
+BROKEN_NOTE = """Your reply hit the output limit, was empty, or held a call that was not valid \
+JSON; that part was not run. Think less and take one small action now, or give your final answer. \
 Write long text in smaller pieces."""
 WITHHELD_NOTE = "[The call was run, but the server refused its result. Ask for a smaller part.]"
+FORGOTTEN_NOTE = "\n[Your earlier calls were run, but cannot be shown. Look before you act again.]"
 
 
 @dataclass
@@ -143,35 +155,21 @@ class Agent:
     def run(self, task: str) -> Result:
         """Work until the model answers. A second call continues the conversation."""
         question = self._say(task)
-        seen: set[str] = set()
-        idle_turns = 0
-        for _ in range(self.max_turns):
-            reply = self._think(question)
-            outcomes = [self._act(call) for call in reply.calls]
-
-            note = note_on_slip(reply) if reply.is_slip else ""
-            if not (reply.calls or note):
-                note = self.review(reply.text)
+        progress = Progress(self.max_turns)
+        while not progress.reason_to_stop():
+            reply = self._think(question)  # THINK
+            outcomes = [self._act(call) for call in reply.calls]  # ACT
+            if reply.is_broken:
+                note = note_on_broken(reply)
+            elif reply.calls:
+                note = ""
+            else:
+                note = self.review(reply.text)  # CHECK
                 if not note:
                     return Result("success", reply.text, ok=True)
-
-            # A turn is idle if an earlier one had the same calls and results or, without calls, the
-            # same note. All slips count as the same, whatever thought their notes quote.
-            fingerprint = "\n".join(outcomes) or (SLIP_NOTE if reply.is_slip else note)
-            idle_turns = idle_turns + 1 if fingerprint in seen else 0
-            seen.add(fingerprint)
-            if idle_turns == IDLE_LIMIT:
-                return Result("failed", f"{idle_turns} turns in a row brought nothing new.")
-            if idle_turns >= IDLE_WARNING:
-                note += f"\n{IDLE_NOTE}"
-
-            if not reply.calls:
-                self._say(note + self.footer())
-            elif note:
-                # Some servers refuse a user message after a tool's, so the note joins the result.
-                self.messages[-1]["content"] += f"\n{note}"
-                self.client.on_event("notice", note)
-        return Result("failed", f"No answer in {self.max_turns} turns.")
+            warning = progress.count_turn(outcomes, note)
+            self._observe(reply, note + warning)  # OBSERVE
+        return Result("failed", progress.reason_to_stop())
 
     def _think(self, question: Json) -> Reply:
         """Get the model's next reply, and remember it if it holds a call or a sound text."""
@@ -182,14 +180,8 @@ class Agent:
             except TooLarge as refusal:
                 self._trim(question, refusal)
             except Refused as refusal:
-                # A content filter may object to the newest results, which alone were never
-                # accepted. Or the history is too large after all. So we try each cure in turn.
-                self._refusals += 1
-                if self._refusals % 2 == 1:
-                    self._withhold_newest_results(refusal)
-                else:
-                    self._trim(question, refusal)
-        if reply.calls or not reply.is_slip:
+                self._leave_something_out(question, refusal)
+        if reply.calls or not reply.is_broken:
             self._add(**reply.message)
         return reply
 
@@ -209,21 +201,43 @@ class Agent:
         self._add("tool", output + self.footer(), tool_call_id=call.id)
         return f"{call.name} {json.dumps(call.arguments, sort_keys=True)}: {output}"
 
+    def _observe(self, reply: Reply, note: str) -> None:
+        """Tell the model what else came of its turn. `_act` has given it the calls' results."""
+        if not reply.calls:
+            self._say(note + self.footer())
+        elif note:
+            # Some servers refuse a user message after a tool's, so the note joins the result.
+            self.messages[-1]["content"] += f"\n{note}"
+            self.client.on_event("notice", note)
+
     def _trim(self, question: Json, refusal: AgentError) -> None:
-        """The 413 trimmer. Each use makes the history shorter, or else ends the run."""
-        shorter = shorten(self.messages, question)
-        if shorter == self.messages:
-            cure = "shorten the task or, since the reply takes room too, set --option max_tokens=N"
-            raise AgentError(f"{refusal}. Nothing more can be left out: {cure}.") from None
+        try:
+            self.messages[:] = trim(self.messages, question)
+        except TooLarge as dead_end:
+            raise TooLarge(f"{refusal}. {dead_end}") from None
         self.client.on_event("fault", "context")
         self.client.on_event("notice", f"{refusal}. Shortened the history.")
-        self.messages[:] = shorter
 
-    def _withhold_newest_results(self, refusal: Refused) -> None:
-        self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
-        for message in turns_of(self.messages)[-1]:
-            if message["role"] == "tool":
-                message["content"] = WITHHELD_NOTE
+    def _leave_something_out(self, question: Json, refusal: Refused) -> None:
+        """A content filter may object to the newest results, which alone were never accepted.
+
+        Or the history is too large after all. So we try each cure in turn.
+        """
+        last_turn = turns_of(self.messages)[-1]
+        self._refusals += 1
+        if self._refusals % 2 == 1:
+            self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
+            for message in last_turn:
+                if message["role"] == "tool":
+                    message["content"] = WITHHELD_NOTE
+            return
+        try:
+            self._trim(question, refusal)
+        except TooLarge:  # So little is left that the server must object to the last turn itself.
+            if question in last_turn:
+                raise
+            del self.messages[-len(last_turn) :]
+            question["content"] += FORGOTTEN_NOTE
 
     def _say(self, text: str) -> Json:
         """Add a user message, after whatever a server wants to see before one."""
@@ -242,13 +256,75 @@ class Agent:
         return message
 
 
-def note_on_slip(reply: Reply) -> str:
-    """A slip without a call is not kept in the history, so the note carries its thought over."""
+@dataclass
+class Progress:
+    """Counts a run's turns. One is idle if an earlier one had the same calls and results."""
+
+    max_turns: int
+    turns: int = 0
+    idle_turns: int = 0  # in a row
+    seen: set[str] = field(default_factory=set)
+
+    def count_turn(self, outcomes: list[str], note: str) -> str:
+        """Return a warning for the model if it is in a rut."""
+        # Without calls the note is compared, and that on a broken reply without its quoted thought.
+        summary = "\n".join(outcomes) or (BROKEN_NOTE if note.startswith(BROKEN_NOTE) else note)
+        self.turns += 1
+        self.idle_turns = self.idle_turns + 1 if summary in self.seen else 0
+        self.seen.add(summary)
+        return f"\n{IDLE_NOTE}" if self.idle_turns >= IDLE_WARNING else ""
+
+    def reason_to_stop(self) -> str:
+        if self.idle_turns >= IDLE_LIMIT:
+            return f"{self.idle_turns} turns in a row brought nothing new."
+        return f"No answer in {self.max_turns} turns." if self.turns >= self.max_turns else ""
+
+
+def note_on_broken(reply: Reply) -> str:
+    """A broken reply without a call is not kept in the history, so the note carries its thought."""
     thought = reply.reasoning + reply.text
     if reply.calls or not thought or is_looping(thought):
-        return SLIP_NOTE
+        return BROKEN_NOTE
     # The thought goes back as plain text, because a gateway may drop a reasoning field.
-    return f"{SLIP_NOTE} You had got this far:\n...{thought[-MAX_CARRIED:]}"
+    return f"{BROKEN_NOTE} You had got this far:\n...{thought[-MAX_CARRIED:]}"
+
+
+def unanswered_calls(messages: Messages) -> list[Json]:
+    last_turn = turns_of(messages)[-1]
+    answered = [message.get("tool_call_id") for message in last_turn]
+    calls = [call for message in last_turn for call in message.get("tool_calls") or []]
+    return [call for call in calls if call["id"] not in answered]
+
+
+# ==== Trimmer =====================================================================================
+# The 413 trimmer: messages go in, and fewer or shorter ones come out. Call it each time that the
+# server finds a request too large. It forgets whole turns, so no call is parted from its result.
+# The last turn only shrinks, because a model that cannot see that it has acted acts again. This
+# section needs only the head.
+
+FEW_WORDS = 80  # This many characters of a result still say whether the call worked.
+NOTHING_TO_TRIM = """Nothing more can be left out: shorten the task or, since the reply takes room \
+too, set a lower max_tokens option."""
+
+
+def trim(messages: Messages, question: Json | None = None) -> Messages:
+    """Return a shorter history with the same opening and latest question, or raise `TooLarge`.
+
+    The question is the last user message. A loop that adds notes in that role passes the real one.
+    """
+    from_user = [message for message in messages if message["role"] == "user"]
+    questions = from_user[:1] + ([question] if question else from_user[-1:])
+    opening, *turns = turns_of(messages)
+    kept = without_old_turns(turns, questions)
+    if kept != turns:
+        return opening + [message for turn in kept for message in turn]
+
+    rest = messages[len(opening) :]
+    for shrink in (halved, emptied):
+        shorter = [message if message in questions else shrink(message) for message in rest]
+        if shorter != rest:
+            return opening + shorter
+    raise TooLarge(NOTHING_TO_TRIM)
 
 
 def turns_of(messages: Messages) -> list[Messages]:
@@ -261,45 +337,48 @@ def turns_of(messages: Messages) -> list[Messages]:
     return turns
 
 
-def unanswered_calls(messages: Messages) -> list[Json]:
-    last_turn = turns_of(messages)[-1]
-    answered = [message.get("tool_call_id") for message in last_turn]
-    calls = [call for message in last_turn for call in message.get("tool_calls", [])]
-    return [call for call in calls if call["id"] not in answered]
+def without_old_turns(turns: list[Messages], questions: Messages) -> list[Messages]:
+    """Three quarters go at once, since each trim costs the server's cache."""
+    needed = {len(turns) - 1}
+    for question in questions:  # If it was asked twice, the later turn is enough.
+        needed.update([n for n, turn in enumerate(turns) if question in turn][-1:])
+    others = [n for n in range(len(turns)) if n not in needed]
+    newest_quarter = others[len(others) - len(others) // 4 :]
+    needed.update(newest_quarter)
+    return [turn for n, turn in enumerate(turns) if n in needed]
 
 
-def shorten(messages: Messages, question: Json) -> Messages:
-    """Keep the opening, the user's latest question and the newest quarter of the other turns."""
-    turns = turns_of(messages)
-    # A user's message follows a reply, so it is the last message of its turn.
-    droppable = [n for n in range(1, len(turns)) if turns[n][-1] is not question]
-    for n in droppable[: len(droppable) * 3 // 4]:
-        turns[n] = []
-    if len(droppable) == 1:
-        # The only turn that is left is halved. Once it is too short for that, it goes too.
-        turn = turns[droppable[0]]
-        halved = [halve(message) for message in turn]
-        turns[droppable[0]] = halved if halved != turn else []
-    return [message for turn in turns for message in turn]
+def halved(message: Json) -> Json:
+    return message | {name: clip(text, len(text) // 2) for name, text in texts_of(message)}
 
 
-def halve(message: Json) -> Json:
-    texts = [name for name in ("content", "reasoning", "reasoning_content") if message.get(name)]
-    return message | {name: clip(message[name], len(message[name]) // 2) for name in texts}
+def emptied(message: Json) -> Json:
+    """The message with a few words of each text, and with calls that have lost their arguments."""
+    message = message | {name: text[:FEW_WORDS] for name, text in texts_of(message)}
+    if calls := message.get("tool_calls"):
+        empty = {"arguments": "{}"}
+        message["tool_calls"] = [call | {"function": call["function"] | empty} for call in calls]
+    return message
+
+
+def texts_of(message: Json) -> Iterator[tuple[str, str]]:
+    for name in ("content", "reasoning", "reasoning_content"):
+        if message.get(name):
+            yield name, as_text(message[name])
 
 
 # ==== Client ======================================================================================
 # The streaming client: messages go in, and one valid reply comes out. Servers stall, refuse and
-# break off, each in its own words, so a failure is simply tried again. `_recover` has the
-# exceptions, in this order:
+# break off, each in its own words, so a failure is simply tried again. `_meaning_of` knows the
+# exceptions, and `_recover` acts on them:
 #
-#   too large                   The loop's trimmer shortens the history (`TooLarge`).
-#   a wrong key, URL or model   The run ends, with advice.
-#   invalid twice               A field that the server has never accepted is left out.
-#   invalid for a while         The loop takes something out of the history (`Refused`).
-#   out of patience             The run ends, with the server's words.
+#   too large         `TooLarge` is raised, for the caller to trim the history.
+#   wrong set-up      The key, the URL or the model is wrong. `AgentError` is raised, with advice.
+#   wrong field       The request is invalid twice. A field that was never accepted is left out.
+#   wrong history     It stays invalid. `Refused` is raised, for the caller to leave something out.
+#   out of patience   `AgentError` is raised, with the server's words.
 #
-# This section needs the next one, Replies. Of a `Tool` it reads only the `schema`.
+# This section needs the next one, Replies.
 
 MAX_BODY = 4 * 2**20  # The contest takes no request of more bytes.
 DEFAULT_OPTIONS: Json = {  # Those that the fewest servers take come last.
@@ -310,17 +389,20 @@ DEFAULT_OPTIONS: Json = {  # Those that the fewest servers take come last.
 }
 OVERFLOW_WORDS = (
     r"(?i)(prompt|input|request|body)( is)? too (long|large)"
-    r"|context.(length|size|window)"
+    r"|context.?(length|size|window)"
     r"|no user query"  # Ollama has cut the prompt so far that the task is gone.
 )
+# A 429 may speak of tokens and windows without meaning an overflow, so only these words count.
+OVER_ALLOWANCE_WORDS = r"(?i)request( is)? too large"
 # A chat template runs inside the server, so its complaint about a request comes as a 500. The word
 # "template" alone proves nothing, since an error may quote a call on django/template.
 TEMPLATE_WORDS = r"(?i)jinja (exception|template)|chat.template|reasoning.effort|unsupported param"
 SPENT_WORDS = r"(?i)quota|usage limit|balance|credit|per.day"  # Such a 429 lasts for hours.
 ADVICE = {  # What to tell the user when the first request fails with these words.
     r"^HTTP 401": "Check OPENAI_API_KEY",
+    r"CERTIFICATE_VERIFY": "To trust a private certificate, name its file in SSL_CERT_FILE",
     r"^Cannot connect": "Check OPENAI_BASE_URL ({url}); for Ollama, run `ollama serve`",
-    r"support tools": "Set OPENAI_MODEL to a model that can call tools",
+    r"support tool": "Set OPENAI_MODEL to a model that can call tools",
     r"(?i)model.*not (found|exist)": "Check OPENAI_MODEL; for Ollama, run `ollama pull {model}`",
     r"^HTTP (3|40[45])|^<|endpoint or method": "Check OPENAI_BASE_URL ({url}) and its /v1",
     r"^HTTP 40[23]": "Check the account's balance and rights",
@@ -329,6 +411,7 @@ CONTEXT_NOTICE = """Ollama holds only {} tokens, so old turns will soon be dropp
 context length: in the app's settings on a Mac, or on Linux with `sudo systemctl edit ollama`, \
 adding Environment="OLLAMA_CONTEXT_LENGTH=32768" under [Service], and then restarting it."""
 STALLED = 408  # A server that has gone silent is given the status of a time-out.
+DROPPED = "The reply broke off without a finish reason"
 
 
 @dataclass
@@ -361,6 +444,7 @@ class Client:
         self._suspects: list[str] = []  # those that are left out on trial, until it replies
         self._allowed_silence = self.patience / 8
         self._context = 0  # the tokens that it holds, if it has told us
+        self._took_dropped_reply = False  # whether the newest reply that we returned was one
 
     @classmethod
     def from_env(cls, base_url: str = "", model: str = "", **options: Any) -> Client:
@@ -371,16 +455,19 @@ class Client:
             raise AgentError(f"Set {missing}.")
         return cls(base_url, model, os.getenv("OPENAI_API_KEY", ""), **options)
 
-    def complete(self, messages: Messages, tools: Sequence[Tool] = (), **options: Any) -> Reply:
-        """Ask until a whole reply arrives."""
+    def complete(
+        self, messages: Messages, tools: Sequence[Tool | Json] = (), **options: Any
+    ) -> Reply:
+        """Ask until a reply arrives. A tool is a `Tool`, or the API's usual dict."""
         started = time.monotonic()
         failures: list[Failure] = []
         while True:
             request = self._request(messages, tools, options, len(failures))
             try:
-                reply = self._send(request)
+                reply = self._send(request, failures)
                 break
             except Failure as failure:
+                failure.words = " ".join(self.hide_key(failure.words).split())[:500].rstrip(".")
                 failures.append(failure)
                 self._recover(failures, request, age=time.monotonic() - started)
 
@@ -399,11 +486,11 @@ class Client:
         return reply
 
     def hide_key(self, text: str) -> str:
-        if len(self.api_key) < 8 or self.api_key.isalpha():  # A key like "ollama" is just a word.
-            return text
-        return text.replace(self.api_key, KEY_MASK)
+        return text.replace(self.api_key, KEY_MASK) if is_secret(self.api_key) else text
 
-    def _request(self, messages: Messages, tools: Iterable[Tool], extra: Json, tries: int) -> Json:
+    def _request(
+        self, messages: Messages, tools: Sequence[Tool | Json], extra: Json, tries: int
+    ) -> Json:
         left_out = self._refused + self._suspects
         history = []
         for message in messages:
@@ -411,16 +498,17 @@ class Client:
             # A proxy may send one name and read the other, so it goes back under both.
             if message["role"] == "assistant" and self._accepted.intersection(REASONING_NAMES):
                 message = message | dict.fromkeys(REASONING_NAMES, reasoning_in(message))
-            history.append(without(left_out, message))
+            # Not every server takes a null for the content.
+            history.append(without(left_out, message) | {"content": message.get("content") or ""})
         # The same prompt can make a model write the same call that crashes its server, so vary it.
         if tries > 1 and isinstance(history[-1]["content"], str):
             history[-1]["content"] += f"\n[Try {tries + 1}.]"
         request = {"model": self.model, "messages": history, "stream": True}
         if tools:
-            request["tools"] = [{"type": "function", "function": tool.schema} for tool in tools]
+            request["tools"] = [as_tool_dict(tool) for tool in tools]
         return without(left_out, request | self.options | extra)
 
-    def _send(self, request: Json) -> Reply:
+    def _send(self, request: Json, failures: list[Failure]) -> Reply:
         """Make one try, and show the reply as it comes."""
         deltas = []
         for delta in self._stream(request):
@@ -430,7 +518,15 @@ class Client:
             if text := delta.get("content"):
                 self.on_event("text", text)
         with errors_as_failures():
-            return assemble(deltas, request)
+            reply = assemble(deltas, request)
+        # Ollama also drops the stream when the output limit falls inside a call, and then only a
+        # note makes the model write less. So the third drop in a row passes as a cut reply. The
+        # next reply must be a real one, or an outage would use up the loop's idle turns.
+        is_third_drop = [failure.words for failure in failures[-2:]] == [DROPPED, DROPPED]
+        if reply.is_dropped and (self._took_dropped_reply or not is_third_drop):
+            raise Failure(DROPPED)
+        self._took_dropped_reply = reply.is_dropped
+        return reply
 
     def _stream(self, request: Json) -> Iterator[Json]:
         """Yield the reply's pieces. What the caller raises between them is not the server's."""
@@ -444,52 +540,64 @@ class Client:
                 raise refusal_in(response)
             # Keep-alive lines reset httpx's own time-out, so we also watch for real progress.
             last_progress = time.monotonic()
-            for delta in deltas_in(response.iter_bytes()):
+            for delta in deltas_in(chunks_of(response)):
                 if any(delta.get(name) for name in (*GROWING_TEXTS, *GROWING_LISTS)):
                     last_progress = time.monotonic()
                 elif time.monotonic() - last_progress > self._allowed_silence:
                     raise Failure("The server sends only keep-alives", STALLED)
                 yield delta
 
-    def _recover(self, failures: list[Failure], request: Json, age: float) -> None:
-        """Decide what the newest failure means: raise, or return when it is time to try again."""
-        failure = failures[-1]
-        status = failure.status
+    def _meaning_of(self, failures: list[Failure], request: Json, age: float) -> str:
+        """What the newest failure means, in the words of the table above, or else "passing"."""
+        status, words = failures[-1].status, failures[-1].words
         is_start = not self.usage["turns"]
-        words = " ".join(self.hide_key(failure.words).split())[:500].rstrip(".")
-        advice = self._advice_on(words) if is_start else ""
-        self.complaint = f"{words}. {advice}".strip()
-        self.on_event("fault", "server")
         # Any failure may be a stray one, so it takes a second one to be believed.
         times = sum(earlier.status == status for earlier in failures)
 
-        # A 429 may speak of tokens and windows without meaning an overflow.
-        if status == 413 or (times > 1 and status != 429 and re.search(OVERFLOW_WORDS, words)):
-            raise TooLarge(words)
+        overflow_words = OVER_ALLOWANCE_WORDS if status == 429 else OVERFLOW_WORDS
+        if status == 413 or (times > 1 and re.search(overflow_words, words)):
+            return "too large"
 
         has_refused_twice = status != 0 and times > 1
-        if advice and (status == 401 or has_refused_twice):  # Waiting mends no wrong set-up.
-            raise AgentError(self.complaint)
+        if self._advice_on(words) and (status == 401 or has_refused_twice):
+            return "wrong set-up"
 
-        if times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words)):
-            if suspect := self._suspect(request, words):
-                self._suspects.append(suspect)
-                self.on_event("notice", f"{words}. Trying without {suspect}.")
-                return
-            self._suspects = []  # It failed without all of them, so none is known to be at fault.
-            has_lasted = age > self.patience / 50
-            has_turns = any(message["role"] == "assistant" for message in request["messages"])
-            if has_lasted and has_turns:
-                raise Refused(words)
-            if has_lasted and is_start:
-                raise AgentError(self.complaint)
+        is_invalid = times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words))
+        if is_invalid and self._suspect(request, words):
+            return "wrong field"
+        if is_invalid and age > self.patience / 50:
+            if any(message["role"] == "assistant" for message in request["messages"]):
+                return "wrong history"
+            if is_start:
+                return "wrong set-up"
 
         # A server that has never answered gets a tenth of our patience, unless it is merely busy.
         is_busy = (status in (STALLED, 429) or status > 500) and not re.search(SPENT_WORDS, words)
         is_hopeless = is_start and not is_busy and times > 2
-        if age > (self.patience / 10 if is_hopeless else self.patience):
-            raise AgentError(f"{self.complaint} Gave up after {age:.0f} s.")
-        self._wait_after(failure, tries=len(failures))
+        patience = self.patience / 10 if is_hopeless else self.patience
+        return "out of patience" if age > patience else "passing"
+
+    def _recover(self, failures: list[Failure], request: Json, age: float) -> None:
+        """Act on the newest failure: raise, or return when it is time to try again."""
+        words = failures[-1].words
+        self.complaint = f"{words}. {self._advice_on(words)}".strip()
+        self.on_event("fault", "server")
+        # Unless one more field is suspected, those that were left out on trial come back.
+        suspects, self._suspects = self._suspects, []
+        match self._meaning_of(failures, request, age):
+            case "too large":
+                raise TooLarge(words)
+            case "wrong set-up":
+                raise AgentError(self.complaint)
+            case "wrong field":
+                self._suspects = [*suspects, self._suspect(request, words)]
+                self.on_event("notice", f"{words}. Trying without {self._suspects[-1]}.")
+            case "wrong history":
+                raise Refused(words)
+            case "out of patience":
+                raise AgentError(f"{self.complaint} Gave up after {age:.0f} s.")
+            case "passing":
+                self._wait_after(failures[-1], tries=len(failures))
 
     def _wait_after(self, failure: Failure, tries: int) -> None:
         if failure.status == STALLED:  # The server may just be slow, and then it will be so again.
@@ -509,8 +617,9 @@ class Client:
         return suspects[0] if suspects else ""
 
     def _advice_on(self, words: str) -> str:
+        """Once the server has replied, the set-up is known to be right, and there is no advice."""
         for sign, advice in ADVICE.items():
-            if re.search(sign, words):
+            if re.search(sign, words) and not self.usage["turns"]:
                 return advice.format(model=self.model, url=self.http.base_url) + "."
         return ""
 
@@ -526,6 +635,11 @@ class Client:
         self._refused.append("reasoning_content")  # Ollama never reads this second copy.
         if 0 < self._context < 16_000:
             self.on_event("notice", CONTEXT_NOTICE.format(self._context))
+
+
+def as_tool_dict(tool: Tool | Json) -> Json:
+    schema = tool if isinstance(tool, dict) else tool.schema
+    return schema if "function" in schema else {"type": "function", "function": schema}
 
 
 def guess_tokens(body: bytes) -> int:
@@ -545,9 +659,20 @@ def connect(base_url: str, key: str) -> httpx.Client:
         raise AgentError("Set OPENAI_API_KEY: it is missing, or has an odd character.")
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key or 'none'}"}
     try:
-        return httpx.Client(base_url=address, params=query, headers=headers, trust_env=not is_local)
+        # SSL_CERT_FILE counts on this machine too. Plain HTTP loads no certificates at all.
+        is_https = address.lower().startswith("https")
+        tls = httpx.create_ssl_context() if is_https else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        return httpx.Client(
+            base_url=address, params=query, headers=headers, verify=tls, trust_env=not is_local
+        )
     except Exception as error:
         raise AgentError(f"Check OPENAI_BASE_URL, *_PROXY and SSL_CERT_*: {error}") from None
+
+
+def chunks_of(response: httpx.Response) -> Iterator[bytes]:
+    """A lost connection just ends the stream. The missing finish reason then gives it away."""
+    with suppress(httpx.RemoteProtocolError, httpx.ReadError):
+        yield from response.iter_bytes()
 
 
 def refusal_in(response: httpx.Response) -> Failure:
@@ -593,10 +718,21 @@ GROWING_TEXTS = ("content", *REASONING_NAMES, "arguments", "text", "summary", "r
 GROWING_LISTS = ("tool_calls", "reasoning_details")
 # Gemini and OpenRouter sign the reasoning, in the last two of these, and want that back too.
 SENT_BACK = (*REASONING_NAMES, "extra_content", "reasoning_details")
-BROKEN_OFF = r"insufficient|abort|error|content_filter"  # finish reasons of a reply that failed
+MARKS = ("index", "id", "type")  # These tell the items of a growing list apart.
+BROKEN_OFF = r"insufficient|abort|interrupt|error|content_filter"  # finish reasons of a failure
 # An event's lines start with one of these. A blank line and a `: keep-alive` have the empty name.
 EVENT_FIELDS = (b"data", b"event", b"id", b"retry", b"")
-DSML = "｜DSML｜"  # This marks DeepSeek's own call syntax, which can leak into the text.
+
+# DeepSeek writes its calls in a markup of its own, and a server may pass that on as text:
+#   <｜DSML｜ calls><｜DSML｜ invoke name="bash">
+#   <｜DSML｜ parameter name="command" string="true">ls</｜DSML｜ parameter>
+#   </｜DSML｜ invoke></｜DSML｜ calls>
+DSML = "｜DSML｜"
+TAG = "｜+DSML｜+ ?"  # The bars may be doubled, and older models leave out the space.
+VALUE = f"(?:(?!{DSML}).)*?"  # A value holds no tag, so one that was left open does not match.
+PARAMETER = rf'<{TAG}parameter name="([^"]*)" string="(true|false)">({VALUE})</{TAG}parameter>\s*'
+INVOKE = rf'<{TAG}invoke name="(?P<name>[^"]*)">\s*(?:{PARAMETER})*</{TAG}invoke>\s*'
+LAST_BLOCK = rf"<{TAG}\w*calls>\s*(?:{INVOKE})+</{TAG}\w*calls>\s*\Z"
 
 
 @dataclass
@@ -615,10 +751,11 @@ class Reply:
     message: Json  # what goes into the history
     usage: dict[str, int]
     is_from_ollama: bool = False
+    is_dropped: bool = False  # whether its stream ended without a finish reason
     has_bad_call: bool = False  # whether it holds a call that could not be read
 
     @property
-    def is_slip(self) -> bool:
+    def is_broken(self) -> bool:
         return self.cut or self.has_bad_call or not (self.text or self.calls)
 
 
@@ -649,8 +786,8 @@ def delta_of(data: bytes) -> Json:
         raise ValueError(text)
     choice = (event.get("choices") or [{}])[0]
     delta: Json = choice.get("delta") or choice.get("message") or {}
-    if isinstance(delta.get("content"), list):  # Mistral sends a list of parts when it thinks.
-        delta["content"] = "".join(part.get("text", "") for part in delta["content"])
+    if delta.get("content") is not None:  # Mistral sends a list of parts when it thinks.
+        delta["content"] = as_text(delta["content"])
     # A reply that was not streamed comes as one message, and is whole.
     finish = choice.get("finish_reason") or ("stop" if choice.get("message") else None)
     server = event.get("system_fingerprint")
@@ -668,6 +805,8 @@ def merge(whole: Json, piece: Json) -> None:
             merge(old, new)
         elif old and name in GROWING_TEXTS:
             whole[name] += new or ""
+        elif name in MARKS and old not in (None, ""):
+            continue  # A call keeps the id and the index that it started with.
         elif new or (old is None and new is not None):  # An empty value overwrites nothing.
             whole[name] = new
 
@@ -678,16 +817,24 @@ def place_of(item: Json, items: list[Json]) -> Json:
     #   {"index": 0, "id": "c1", "function": {"name": "bash", "arguments": '{"comm'}}
     #   {"index": 0, "function": {"arguments": 'and": "ls"}'}}
     # Some send each call whole, and may give them all the same index.
-    function = item.get("function") or {}
-    is_whole_call = function.get("name") and parse_object(function.get("arguments")) is not None
-    if not is_whole_call:
+    marks = [(name, item[name]) for name in MARKS if item.get(name) not in (None, "")]
+    if items and item.get("function") and not item["function"].get("name"):
+        # Only a name starts a call, since a fragment's index or id may change on the way. So it
+        # goes to the unfinished call that shares most of its marks, or else to the newest.
+        unfinished = [call for call in items[:-1] if not is_whole_call(call)] + items[-1:]
+        return max(reversed(unfinished), key=lambda call: sum(m in call.items() for m in marks))
+    if not is_whole_call(item):
         # An earlier item matches unless it differs in a mark that both of them have.
-        marks = [name for name in ("index", "id", "type") if item.get(name) not in (None, "")]
         for earlier in reversed(items):
-            if all(earlier.get(name) in (None, item[name]) for name in marks):
+            if all(earlier.get(name) in (None, mark) for name, mark in marks):
                 return earlier
     items.append({})
     return items[-1]
+
+
+def is_whole_call(item: Json) -> bool:
+    function = item.get("function") or {}
+    return bool(function.get("name")) and parse_object(function.get("arguments")) is not None
 
 
 def assemble(deltas: list[Json], request: Json) -> Reply:
@@ -695,17 +842,19 @@ def assemble(deltas: list[Json], request: Json) -> Reply:
     whole: Json = {}
     for delta in deltas:
         merge(whole, delta)
-    finish = whole.get("finish") or "error"  # A stream that was dropped has no finish reason.
+    finish = whole.get("finish", "")
     if whole.get("refusal") or re.search(BROKEN_OFF, finish):
         raise ValueError(f"The reply broke off or was refused: {whole.get('refusal') or finish}")
     usage = token_counts(whole.get("usage", {}))
     # Not every server says "length" when it cuts a call, so the count is compared too.
-    cut = "length" in finish or usage["tokens_out"] == request.get("max_tokens")
+    cut = not finish or "length" in finish or usage["tokens_out"] == request.get("max_tokens")
 
     thought, text = split_thinking(whole.get("content", ""))
     raw_calls = whole.get("tool_calls", [])
-    if not raw_calls and (written := written_call(text, request.get("tools", []))):
-        text, raw_calls = "", [written]
+    if not raw_calls and "tools" in request:
+        text, raw_calls = split_written_calls(text, request["tools"])
+    # A stray closing tag in its history can make a model repeat one call without end.
+    text = text.replace("</think>", "")
 
     message = {name: whole[name] for name in SENT_BACK if name in whole}
     reasoning = reasoning_in(whole).replace("</think>", "")
@@ -715,10 +864,10 @@ def assemble(deltas: list[Json], request: Json) -> Reply:
 
     reply = Reply(text.strip(), reasoning + thought, [], cut, message, usage)
     reply.is_from_ollama = whole.get("server") == "fp_ollama"
-    reply.has_bad_call = DSML in text
+    reply.is_dropped, reply.has_bad_call = not finish, DSML in text
     # A server may close the JSON of a call that was cut, so the last one is never trusted then.
     if cut:
-        raw_calls = raw_calls[:-1]
+        raw_calls = [] if reply.is_dropped else raw_calls[:-1]
     for raw_call in raw_calls:
         add_call(reply, raw_call)
     return reply
@@ -762,17 +911,28 @@ def split_thinking(content: str) -> tuple[str, str]:
     thought = ""
     if content.lstrip().startswith("<think>"):
         thought, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
-    # A stray closing tag in its history can make a model repeat one call without end.
-    return thought, content.replace("</think>", "")
+    return thought, content
 
 
-def written_call(text: str, tools: list[Json]) -> Json | None:
-    """Small models write {"name": ..., "arguments": ...} as their reply, in a tag or a fence."""
-    bare = re.sub(r"\A(<\w+>|`+\w*)|(</\w+>|`+)\Z", "", text.strip())
-    function = parse_object(bare) or {}
+def split_written_calls(text: str, tools: list[Json]) -> tuple[str, list[Json]]:
+    """Return the prose, and the calls that were written as text. A quoted example is no call."""
+    if DSML in text and (block := re.search(LAST_BLOCK, text, re.DOTALL)):
+        return text[: block.start()], list(map(dsml_call, re.finditer(INVOKE, block[0], re.DOTALL)))
+    # Small models write {"name": ..., "arguments": ...} as their whole reply, in a tag or a fence.
+    bare = text.strip().removeprefix("</think>").strip()
+    function = parse_object(re.sub(r"\A(<\w+>|`+\w*)|(</\w+>|`+)\Z", "", bare)) or {}
     names = [tool["function"]["name"] for tool in tools]
     is_call = function.get("name") in names and "arguments" in function
-    return {"function": function} if is_call else None
+    return ("", [{"function": function}]) if is_call else (text, [])
+
+
+def dsml_call(invoke: re.Match[str]) -> Json:
+    arguments = {}
+    for name, is_string, value in re.findall(PARAMETER, invoke[0], re.DOTALL):
+        with suppress(ValueError):  # What is not JSON stays a text, for the tool to object to.
+            value = value if is_string == "true" else json.loads(value)
+        arguments[name] = value
+    return {"function": {"name": invoke["name"], "arguments": arguments}}
 
 
 def parse_object(value: Any) -> Json | None:
@@ -818,7 +978,7 @@ class Tool:
         return cls(function, schema)
 
     def call(self, arguments: Json) -> str:
-        """Put right the slips of a model that have only one reading, and run the function."""
+        """Put right the mistakes of a model that have only one reading, and run the function."""
         expected = self.schema["parameters"]["properties"]
         for wrapper in ("arguments", "input"):  # Some send {"arguments": {"path": ...}}.
             if wrapper in arguments and wrapper not in expected:
@@ -1003,7 +1163,7 @@ def processes_of(shells: list[Process]) -> list[int]:
 def project_environment(workspace: Path) -> dict[str, str]:
     """The commands' variables: our key stays out, and the project's Python comes first."""
     env = {"PATH": os.defpath, **os.environ}
-    env.pop("OPENAI_API_KEY", None)
+    env = without_key(env, env.pop("OPENAI_API_KEY", "").strip())
     env["LC_ALL"] = "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"  # Old Pythons need it.
     env["PYTHONUNBUFFERED"] = "1"  # Otherwise a time-out would lose what Python has printed.
 
@@ -1016,25 +1176,37 @@ def project_environment(workspace: Path) -> dict[str, str]:
     return env
 
 
+def without_key(env: dict[str, str], key: str) -> dict[str, str]:
+    """People also export their key as DEEPSEEK_API_KEY, say, or inside a header."""
+    if not is_secret(key):
+        return env
+    return {name: value.replace(key, "") for name, value in env.items() if value.strip() != key}
+
+
+@dataclass
 class Editor:
     """The tools `edit` and `write`. They work on bytes, so the rest of a file stays as it is.
 
     Their docstrings are what the model reads.
     """
 
-    def __init__(self, shell: Shell) -> None:
-        self.shell = shell
-        self.touched: set[str] = set()  # the workspace's files that the model has tried to change
-        self.originals = shell.private / "originals"  # For the undo, each is first copied here.
+    shell: Shell
+    before_change: Callable[[Path], None] = lambda file: None  # An undo can take its copy here.
+
+    def __post_init__(self) -> None:
+        self.was_used = False
+        self._own_files: set[Path] = set()  # those that `write` has made
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> str:
         """Replace old_string with new_string. Copy it exactly; one line is best."""
-        file = self._touch(file_path)
+        file = self._find(file_path)
         data = file.read_bytes()
         if old_string in ("", new_string):
             raise ValueError("old_string must be text from the file, and new_string must differ")
+        if not (new_string.isascii() or is_utf_8(data)):
+            raise ValueError(f"{file_path} is not UTF-8. Add only ASCII, or edit it with a script")
 
         old, new = encode_like(data, old_string), encode_like(data, new_string)
         places = re.finditer(b"(?=%s)" % re.escape(old), data)  # A look-ahead finds overlaps too.
@@ -1044,34 +1216,36 @@ class Editor:
             raise ValueError(f"old_string is not in {file_path}. {mismatch}")
         if len(lines) > 1 and not replace_all:
             raise ValueError(f"old_string is at lines {lines}; add context, or set replace_all")
+        self.before_change(file)
         save(file, data.replace(old, new))
         return f"Edited {file_path} at lines {lines}."
 
     def write(self, file_path: str, content: str) -> str:
         """Create or overwrite a whole file."""
-        file = self._touch(file_path)
+        file = self._find(file_path)
         old = contents_of(file) or b""
-        old.decode()  # This refuses a file that is not UTF-8, since the model cannot have read it.
+        if not is_utf_8(old):  # The model cannot have read it.
+            raise ValueError(f"{file_path} is not UTF-8. Use edit, or a script")
         if old.startswith(codecs.BOM_UTF8):
             content = "\ufeff" + content.removeprefix("\ufeff")
         data = encode_like(old, content)
 
         # Models write one function and "the rest stays as it is" over a whole module.
         drops_most = len(old) > 200 and len(data) < len(old) / 2
-        if drops_most and self._has_original(file):  # Without one, the file is the model's own.
+        if drops_most and not (file in self._own_files or file.is_relative_to(self.shell.scratch)):
             raise ValueError(
                 f"not written: that would drop most of {file_path}. To change a part, use edit. "
                 "To replace it on purpose, write a file in $TMPDIR, and copy it over with cp."
             )
+        if not file.exists():
+            self._own_files.add(file)
+        self.before_change(file)
         save(file, data)
         return f"Wrote {file_path}."
 
-    def _has_original(self, file: Path) -> bool:
-        name = os.path.relpath(file, self.shell.workspace)
-        return name in self.touched and (self.originals / name).exists()
-
-    def _touch(self, path: str) -> Path:
-        """Find the file that a path means, if the model may change it, and keep its original."""
+    def _find(self, path: str) -> Path:
+        """Find the file that a path means, if the model may change it."""
+        self.was_used = True
         # Models write $TMPDIR/a.py or ${TMPDIR}/a.py here, as they would in the shell.
         path = re.sub(r"^\$\{?(\w+)\}?", lambda name: self.shell.env.get(name[1], "/"), path)
         file = (self.shell.workspace / os.path.expanduser(path)).resolve()
@@ -1079,10 +1253,11 @@ class Editor:
             return file
         if not file.is_relative_to(self.shell.workspace) or ".git" in map(str.lower, file.parts):
             raise PermissionError("use a path relative to the workspace or in $TMPDIR, not in .git")
-        if (name := os.path.relpath(file, self.shell.workspace)) not in self.touched:
-            copy(file, self.originals / name)
-            self.touched.add(name)
         return file
+
+
+def is_utf_8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
 
 
 def encode_like(data: bytes, text: str) -> bytes:
@@ -1118,13 +1293,6 @@ def contents_of(file: Path) -> bytes | None:
     return None
 
 
-def copy(source: Path, target: Path) -> None:
-    """Copy a file with its mode, or a link, if there is one."""
-    if source.is_file() or source.is_symlink():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, target, follow_symlinks=False)
-
-
 def save(file: Path, data: bytes) -> None:
     """Write over the file in place, so that its owner, mode and links stay."""
 
@@ -1144,10 +1312,9 @@ def save(file: Path, data: bytes) -> None:
 
 
 # ==== Git =========================================================================================
-# Git has three parts to play. The model's git only reads, because `git checkout`, `git stash` and
-# `git reset` can each destroy a user's work: a script named `git` is first on the commands' PATH.
-# Our own calls go to the real git, and take snapshots, whose difference is the `Patch`. The first
-# snapshot also feeds the undo. Nothing here changes a file of the user's. This section needs Tools.
+# The model's git only reads, because `git checkout`, `git stash` and `git reset` can each destroy a
+# user's work. So a script named `git` is first on the commands' PATH. Our own calls go past it, to
+# the real git. This section needs Tools.
 
 # These commands only read. Each pattern, in bash's syntax, must match all the words after `git`.
 READING_COMMANDS = (
@@ -1281,23 +1448,22 @@ def run_program(shell: Shell, command: list[Any], stdin: bytes, variables: Json)
     return done.stdout
 
 
+@functools.lru_cache(maxsize=8)  # A run asks again and again, and each answer takes a process.
 def git_path(shell: Shell, question: str) -> Path:
     """Ask `git rev-parse` where one of the repository's folders is."""
     answer = os.fsdecode(run_git(shell, "rev-parse", question)).removesuffix("\n")
     return (shell.workspace / answer).resolve()
 
 
-def split_names(output: bytes) -> list[str]:
-    """With -z, git ends each name with a zero byte, so a name may hold any other."""
-    return [os.fsdecode(name) for name in output.split(b"\0") if name]
-
-
-def join_names(names: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(name) + b"\0" for name in names)
-
+# ==== Patch =======================================================================================
+# `Patch` knows what has changed, and owns each file's original. It has two sources. Git takes a
+# snapshot of the workspace after each call. But git has no true copy of an ignored file, of one
+# that it filters, or of anything outside a repository, so whatever a call names is copied first
+# (`Copies`). At the end, `Undo` saves the best original of each changed file beside a script that
+# puts it back. Nothing here changes a file of the user's. This section needs Tools and Git.
 
 MAX_FILE = 2_000_000  # An untracked file of more bytes is data, and stays out of the snapshots.
-MAX_CROWD = 1_000  # So does a folder with more untracked files, such as a venv.
+MAX_UNTRACKED = 1_000  # So does a top folder with more untracked files, such as a venv.
 
 
 class Patch:
@@ -1307,26 +1473,28 @@ class Patch:
     index and an object folder of our own, so .git stays as it is.
     """
 
-    def __init__(self, editor: Editor, ignore: Iterable[str | Path]) -> None:
-        self.editor, self.shell, self.workspace = editor, editor.shell, editor.shell.workspace
+    def __init__(self, shell: Shell, ignore: Iterable[str | Path]) -> None:
+        self.shell, self.workspace = shell, shell.workspace
+        # These files and folders are the agent's own, and no part of the patch.
+        self._own = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
+        self.copies = Copies(shell, self._own)
         self.top = self.workspace  # the repository's top folder, once `begin` has asked git
         self.start = self.latest = ""  # These snapshots stay empty outside git.
-        self.modes: dict[str, int] = {}  # the old files that git watches, each with its mode
-        self.edited: set[str] = set()  # those of these files that differ in the latest
-        self.new: set[str] = set()  # the files that were not there at the start
+        self.watched: dict[str, Stamp | None] = {}  # the old files that git has, as they were
+        self.edited: set[str] = set()  # those of these files that differ in the latest snapshot
+        self.new: set[str] = set()  # the files that git did not see at the start
         self.text: set[str] = set()  # the edited and new files that git can show as text
+        self._also_edited: set[str] = set()  # the changed old files that we know of without git
 
         # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
         self.run_id = f"run-{os.urandom(4).hex()}"
         self.store = self.shell.private / "store"
         self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
         self._index = self.store / "latest-index"
-        self._made_by_commands: set[str] = set()  # The editor's copy of these is only a draft.
         self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
-        # Git's listings are limited to the workspace, less the files that are the agent's own.
-        self._scope = ["--", "."]
-        for own in [*ignore, self.shell.scratch, self.shell.private]:
-            if self.workspace in (path := Path(own).resolve()).parents:
+        self._scope = ["--", "."]  # It limits git's listings to the user's part of the workspace.
+        for path in self._own:
+            if self.workspace in path.parents:
                 self._scope.append(f":(exclude,literal){path.relative_to(self.workspace)}")
 
     def git(self, *arguments: str, stdin: bytes = b"") -> bytes:
@@ -1356,11 +1524,14 @@ class Patch:
         names = [row.removeprefix("H ") for row in rows if row.startswith("H ")]
         if not names and self.git("ls-files", "--others", "--ignored", "--exclude-standard"):
             raise OSError("git ignores all files of this folder")
-        self.modes = {name: os.lstat(f"{self.workspace}/{name}").st_mode for name in names}
+        self.watched = {name: stamp_of(f"{self.workspace}/{name}") for name in names}
         self.start = self.latest = snapshot
 
     def update(self) -> None:
-        """Take another snapshot. If that raises OSError, what we know is old or incomplete."""
+        """Look at the files again. If git raises OSError, what it told us is old or incomplete."""
+        self.copies.after_command()
+        self._also_edited = set(filter(self._differs_from_its_copy, self.copies.old))
+
         self.reset_index()
         new = self._untracked() - self._left_out
         self.git("add", "--update")
@@ -1371,17 +1542,31 @@ class Patch:
             raise
         self._compare(new)
 
-    def _compare(self, new: set[str]) -> None:
-        """Note how our index now differs from the first snapshot."""
-        snapshot = self._snapshot()
-        differences = self.differences(self.start, snapshot)
-        # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
-        started = self.first_index.stat().st_ctime
-        for name in new - self.editor.touched:
-            if (self.workspace / name).lstat().st_ctime >= started:
-                self._made_by_commands.add(name)
-        self.text = {name for name, is_text in differences.items() if is_text}
-        self.edited, self.new, self.latest = set(differences) - new, new, snapshot
+    def find_unseen_changes(self) -> None:
+        """Git sees no change in what it filters out, such as line ends, nor in most of a mode."""
+        for name, old in self.watched.items():
+            now = stamp_of(f"{self.workspace}/{name}")
+            differs = old and now and (old.size, old.mode) != (now.size, now.mode)
+            if differs and self.copies.is_from_a_command(name) and not self._is_our_log(name):
+                self._also_edited.add(name)
+
+    def old_files(self) -> set[str]:
+        """The old files that have been changed or deleted."""
+        return self.edited | self._also_edited
+
+    def new_files(self) -> set[str]:
+        return (self.new | self.copies.new).difference(self.watched, self.copies.old)
+
+    def files(self) -> list[str]:
+        return sorted(self.old_files() | self.new_files())
+
+    def old_contents(self, name: str) -> bytes | None:
+        """What a file held at the start, as far as we know."""
+        if name in self.watched:
+            with suppress(OSError):
+                return self.git("cat-file", "blob", f"{self.start}:./{name}")
+        copy = self.copies.old.get(name)
+        return contents_of(copy) if copy else None
 
     def differences(self, old: str, new: str) -> dict[str, bool]:
         """The files that differ between two snapshots, less our logs, and whether each is text."""
@@ -1389,34 +1574,33 @@ class Patch:
         differences = {}
         for row in split_names(self.git("diff-tree", *flags, old, new, *self._scope)):
             lines_added, _, name = row.split("\t", 2)  # A binary file has "-" for its lines.
-            if not self._is_our_log(self.workspace / name):
+            if not self._is_our_log(name):
                 differences[name] = lines_added != "-"
         return differences
-
-    def _is_our_log(self, file: Path) -> bool:
-        return is_small_file(file) and self.run_id.encode() in (contents_of(file) or b"")
-
-    def changed_behind_git(self) -> set[str]:
-        """The changed files of which only the editor has the original, such as an ignored .env."""
-        # Where git has a file too, its version is the older, since `bash` may have come first.
-        names = self.editor.touched.difference(self.modes, self._made_by_commands)
-        old, new = self.editor.originals, self.workspace
-        return {name for name in names if contents_of(old / name) != contents_of(new / name)}
-
-    def files(self) -> list[str]:
-        return sorted(self.edited | self.new | self.changed_behind_git())
-
-    def old_contents(self, name: str) -> bytes:
-        """What a file held at the start, as far as we know."""
-        with suppress(OSError):
-            return self.git("cat-file", "blob", f"{self.start}:./{name}")
-        if name in self.new:  # The editor's copy may be a draft that a command made.
-            return b""
-        return contents_of(self.editor.originals / name) or b""
 
     def reset_index(self) -> None:
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
         shutil.copy2(self.first_index, self._index)
+
+    def _compare(self, new: set[str]) -> None:
+        """Note how our index now differs from the first snapshot."""
+        snapshot = self._snapshot()
+        differences = self.differences(self.start, snapshot)
+        # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
+        self.copies.drafts.update(filter(self.copies.is_from_a_command, new - self.new))
+        self.text = {name for name, is_text in differences.items() if is_text}
+        self.edited, self.new, self.latest = set(differences) - new, new, snapshot
+
+    def _differs_from_its_copy(self, name: str) -> bool:
+        copy = self.copies.old[name]
+        if name in self.watched and (not copy or name in self.copies.halfway):
+            return False  # Git knows better.
+        is_same = copy and state_of(copy) == state_of(self.workspace / name)
+        return not (is_same or self._is_our_log(name))
+
+    def _is_our_log(self, name: str) -> bool:
+        file = self.workspace / name
+        return is_small_file(file) and self.run_id.encode() in (contents_of(file) or b"")
 
     def _untracked(self) -> set[str]:
         listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
@@ -1424,14 +1608,23 @@ class Patch:
 
     def _add_untracked(self, untracked: set[str]) -> None:
         """Add to our index the untracked files that are worth keeping."""
-        crowds = Counter(map(top_folder, untracked))
-        uncrowded = [name for name in untracked if crowds[top_folder(name)] <= MAX_CROWD]
-        names = [name for name in uncrowded if is_small_file(self.workspace / name)]
-        # With --remove, a file that has vanished in the meantime is no error.
-        self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
+        counts = Counter(map(top_folder, untracked))
+        few = [name for name in untracked if counts[top_folder(name)] <= MAX_UNTRACKED]
+        names = [name for name in few if is_small_file(self.workspace / name)]
+        if names:  # With --remove, a file that has vanished in the meantime is no error.
+            self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
 
     def _snapshot(self) -> str:
         return self.git("write-tree").decode().strip()
+
+
+def split_names(output: bytes) -> list[str]:
+    """With -z, git ends each name with a zero byte, so a name may hold any other."""
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]
+
+
+def join_names(names: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(name) + b"\0" for name in names)
 
 
 def top_folder(name: str) -> str:
@@ -1447,75 +1640,327 @@ def is_small_file(path: Path) -> bool:
     return False
 
 
-def save_undo(patch: Patch) -> str:
-    """Fill a folder with before/, after/ and undo.py, and return the command that runs that."""
-    originals, behind_git = patch.editor.originals, patch.changed_behind_git()
-    from_editor = {name for name in behind_git if (originals / name).is_file()}
-    if not (patch.edited or from_editor):
-        return ""
-    folder = Path(tempfile.mkdtemp(prefix="undo-"))  # Only its owner may look into it.
-    subfolder = patch.workspace.relative_to(patch.top)  # Git names files from the top.
-    before, after = folder / "before" / subfolder, folder / "after" / subfolder
-
-    if patch.edited:
-        patch.reset_index()
-        checkout = ["checkout-index", f"--prefix={folder}/before/", "-z", "--stdin"]
-        patch.git(*checkout, stdin=join_names(patch.edited))
-    for name in patch.edited.intersection(patch.modes):
-        if editor_came_first(patch, name):
-            from_editor.add(name)
-        elif not (before / name).is_symlink():
-            (before / name).chmod(patch.modes[name])  # Git knows only whether a file can be run.
-    for name in from_editor:
-        copy(originals / name, before / name)
-    for name in patch.edited | patch.text | behind_git:
-        copy(patch.workspace / name, after / name)
-
-    (folder / "undo.py").write_text(f"top = {str(patch.top)!a}\n{UNDO_SCRIPT}")
-    return shlex.join([sys.executable, str(folder / "undo.py")])
+class Stamp(NamedTuple):
+    size: int
+    mode: int
+    changed_at: float  # The kernel sets this time at every change, and `cp -p` cannot fake it.
 
 
-def editor_came_first(patch: Patch, name: str) -> bool:
-    """If so, its copy is the better one, since git may convert line ends or filter the text."""
-    original = patch.editor.originals / name
-    if not original.is_file() or original.stat().st_mode != patch.modes[name]:
-        return False
-    content_id = patch.git("hash-object", f"--path={name}", str(original))
-    return content_id == patch.git("rev-parse", f"{patch.start}:./{name}")
+def stamp_of(path: str | Path) -> Stamp | None:
+    """It is None for anything but a file or a link."""
+    with suppress(OSError):
+        facts = os.lstat(path)
+        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
+            return Stamp(facts.st_size, facts.st_mode, facts.st_ctime)
+    return None
 
 
-UNDO_SCRIPT = """
-# Each file of before/ goes back under `top`, but only if it is still as after/ shows it.
+def state_of(file: Path) -> object:
+    """Two files are the same if their states are."""
+    stamp = stamp_of(file)
+    return stamp and (stamp.mode, os.readlink(file) if file.is_symlink() else contents_of(file))
+
+
+# ---- Whatever a call names is copied first ----
+
+MAX_COPIES = 1_000  # For one command we copy this many files,
+MAX_COPIED = 100_000_000  # with this many bytes in all.
+MAX_WILDCARDS = 30  # Each one lists a folder, and a long script may hold thousands.
+NEVER_COPIED = r"(^|/)(\.git|__pycache__|\.(pytest|mypy|ruff)_cache)/"
+
+QUOTED = r"""\\(.)|'([^']*)'|"([^"]*)["]"""
+WORD = rf"""(?:[^\s;&|<>()`'"\\]|{QUOTED})+"""  # For bash, my\ "own file".txt is one word.
+HERE_DOCUMENT = r"""(?s)(<<-? *['"]?(\w+)\b[^\n]*)\n.*?\n\s*\2\b"""
+
+
+class Copies:
+    """The files that calls have named and changed, each as it was before the first of them."""
+
+    def __init__(self, shell: Shell, own: list[Path]) -> None:
+        self.workspace, self._folder = shell.workspace, shell.private
+        self._own = tuple(f"{path}/" for path in own)
+        self.old: dict[str, Path | None] = {}  # each old file with its copy, if we could take one
+        self.halfway: set[str] = set()  # those that a command had changed without naming them
+        self.new: set[str] = set()  # the named files that the run has made, and that are there
+        self.drafts: set[str] = set()  # all files and top folders that it is known to have made
+        self._periods: list[tuple[float, float]] = []  # when each command started and ended
+        # These are about the current command.
+        self._command = ""
+        self._stamps: dict[str, Stamp] = {}
+        self._pending: dict[str, Path] = {}
+
+    def before_edit(self, file: Path) -> None:
+        """If the copy fails, so does the edit."""
+        name = self._name_of(str(file))
+        if not name or name in self.old:
+            return
+        if file.exists() and not self._is_draft(name):
+            self.old[name] = self._copy(name)
+        else:
+            self.new.add(name)
+
+    def before_command(self, command: str) -> None:
+        self._command, self._stamps = command, self._files_named_in(command)
+        room = MAX_COPIED
+        for name, stamp in self._stamps.items():
+            has_room = len(self._pending) < MAX_COPIES and stamp.size <= room
+            if has_room and not (name in self.old or self._is_draft(name)):
+                with suppress(OSError):  # A failed copy never stops a command.
+                    self._pending[name] = self._copy(name)
+                    room -= stamp.size
+
+    @contextmanager
+    def command_running(self) -> Iterator[None]:
+        """Note when a command runs, and what it adds to the top folder, such as build/."""
+        names, started = set(os.listdir(self.workspace)), time.time()
+        time.sleep(0.01)  # The clock that stamps files can be this far behind ours.
+        try:
+            yield
+        finally:
+            self._periods.append((started, time.time()))
+            self.drafts |= set(os.listdir(self.workspace)) - names
+
+    def after_command(self) -> None:
+        """Keep the copies of the files that the command has changed, and throw away the others.
+
+        Otherwise the undo would take back what the user's own program writes there later.
+        """
+        stamps = self._files_named_in(self._command)
+        for name in self._stamps | stamps:
+            if stamp_of(f"{self.workspace}/{name}") == self._stamps.get(name):
+                if name in self._pending:
+                    self._pending[name].unlink(missing_ok=True)
+            elif name in self._stamps and not self._is_draft(name):
+                self.old.setdefault(name, self._pending.get(name))
+            elif self.is_from_a_command(name):
+                self.new.add(name)
+        self._command, self._stamps, self._pending = "", {}, {}
+        self.new = {name for name in self.new if stamp_of(self.workspace / name)}
+
+    def is_from_a_command(self, name: str) -> bool:
+        """Whether the file was last changed while a command ran, and not by the user in between."""
+        stamp = stamp_of(f"{self.workspace}/{name}")
+        return bool(stamp and any(start < stamp.changed_at <= end for start, end in self._periods))
+
+    def _is_draft(self, name: str) -> bool:
+        """What the run has made has no original."""
+        return name in self.new or name in self.drafts or top_folder(name) in self.drafts
+
+    def _copy(self, name: str) -> Path:
+        if self.is_from_a_command(name):
+            self.halfway.add(name)
+        copy = self._folder / f"copy-{os.urandom(8).hex()}"
+        return Path(shutil.copy(self.workspace / name, copy, follow_symlinks=False))
+
+    def _name_of(self, real_path: str) -> str:
+        """The name in the workspace, or "" if the file is not one to copy."""
+        name = real_path.removeprefix(os.path.join(self.workspace, ""))
+        is_own = f"{real_path}/".startswith(self._own)
+        return "" if name == real_path or is_own or re.search(NEVER_COPIED, name) else name
+
+    def _files_named_in(self, command: str) -> dict[str, Stamp]:
+        real = functools.cache(os.path.realpath)  # Most files share their folder with others.
+        found = {}
+        for path in filter(os.path.lexists, paths_in(command, str(self.workspace))):
+            folder, last_part = os.path.split(path)
+            place = os.path.join(real(folder), last_part)
+            # `rm link` changes a link, whereas `echo > link` changes the file that it leads to.
+            for file in [place, real(place)] if os.path.islink(place) else [place]:
+                if (name := self._name_of(file)) and (stamp := stamp_of(file)):
+                    found[name] = stamp
+        return found
+
+
+def paths_in(command: str, workspace: str) -> Iterator[str]:
+    """Every path that a command may mean. A wrong guess costs only a copy, so we guess freely."""
+    command = re.sub(r"\$PWD\b|\$\{PWD\}|\$\(pwd\)", ".", command)
+    script = re.sub(HERE_DOCUMENT, r"\1", command)
+    folders = {workspace}
+    for target in re.finditer(rf"\b(?:cd|pushd) +({WORD})", script):
+        places = [os.path.join(folder, *words_of(target[1])) for folder in folders]
+        folders.update(map(os.path.realpath, filter(os.path.isdir, places)))
+
+    # A script inside the command names files too, as in python -c "open('a b.txt')".
+    inner = re.findall(r"""[^\s;&|<>()`'",=:]+""", command)
+    inner += re.findall(r"'([^'\n]*)'", command) + re.findall(r'"([^"\n]*)"', command)
+    # `cp a/.env .` writes to .env, and `rm -r a` means all the files in a.
+    moved = words_of(" ".join(re.findall(r"\b(?:rm|mv|cp) ([^;&|\n]*)", script)))
+    words = words_of(script) + list(map(os.path.basename, moved))
+    words += [word for word in inner if word.strip("*")]  # There, a lone star is a product.
+    for folder in folders:
+        yield from expand(words, folder, workspace)
+        for path in expand(moved, folder, workspace):
+            if os.path.realpath(path).startswith(f"{workspace}/"):
+                for parent, subfolders, files in os.walk(path):  # A subfolder may be a link.
+                    yield from (os.path.join(parent, name) for name in files + subfolders)
+
+
+def words_of(script: str) -> list[str]:
+    words = [re.sub(QUOTED, r"\1\2\3", word[0]) for word in re.finditer(WORD, script)]
+    # A wildcard finds all that a list such as {a,b} does.
+    return [os.path.expanduser(re.sub(r"\{[\w.-]*,[\w.,-]*\}", "*", word)) for word in words]
+
+
+def expand(words: list[str], folder: str, workspace: str) -> Iterator[str]:
+    """The words as paths. What wildcards find comes last, since it may pass the limit on copies."""
+    words = list(dict.fromkeys(words))
+    yield from (os.path.join(folder, word) for word in words)
+    wildcards = [word for word in words if re.search(r"[*?[]", word) and len(word) < 300]
+    for wildcard in wildcards[:MAX_WILDCARDS]:
+        if os.path.realpath(os.path.join(folder, wildcard)).startswith(workspace):
+            yield from (os.path.join(folder, path) for path in glob.glob(wildcard, root_dir=folder))
+
+
+# ---- The undo ----
+
+NO_COPY = "no copy of it could be kept"
+HALFWAY = "its copy was taken after a command had changed it without naming it"
+FILTERED = "there is only git's version, without what git filters out"
+
+
+class Undo:
+    """A private folder with the changed files in before/ and after/, and the script undo.py."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.folder = Path(tempfile.mkdtemp(prefix="undo-")).resolve()
+        self.before, self.after = self.folder / "before", self.folder / "after"
+        self.diff_command = shlex.join(["diff", "-ruN", str(self.before), str(self.after)])
+        self.faults: dict[str, str] = {}  # the old files that cannot come back whole, and why
+        self._from_git = patch.shell.private / "from-git"
+
+    def save(self) -> str:
+        """Fill the folder, and return the command that runs the script."""
+        self.before.mkdir()
+        self.after.mkdir()
+        old, new = sorted(self.patch.old_files()), sorted(self.patch.new_files())
+        self._check_out([name for name in old if name in self.patch.watched])
+        to_put_back = []
+        for name in old:
+            try:
+                if self._save_both_versions(name):
+                    to_put_back.append(name)
+            except OSError as error:  # One file that cannot be saved costs only its own undo.
+                self.faults[name] = str(error)
+        for name in new:  # These are copied only for the diff.
+            if name in self.patch.text or name in self.patch.copies.new:
+                with suppress(OSError):
+                    self._save_after(name)
+
+        workspace = str(self.patch.workspace)
+        plan = {"workspace": workspace, "old": to_put_back, "new": new, "faults": self.faults}
+        (self.folder / "plan.json").write_text(json.dumps(plan))
+        (self.folder / "undo.py").write_text(UNDO_SCRIPT)
+        return shlex.join([sys.executable, str(self.folder / "undo.py")])
+
+    def _check_out(self, names: list[str]) -> None:
+        """Have git write out its first version of each file."""
+        try:
+            self.patch.reset_index()
+            command = ["checkout-index", "--force", f"--prefix={self._from_git}/", "-z", "--stdin"]
+            self.patch.git(*command, stdin=join_names(names))
+        except OSError:  # Git may have stopped at one bad file, so each gets a try of its own.
+            for name in names if len(names) > 1 else []:
+                self._check_out([name])
+
+    def _save_both_versions(self, name: str) -> bool:
+        """Return whether the old one may go back."""
+        original, fault = self._best_original(name)
+        original.rename(place_for(self.before / name))  # This works even on a full disk.
+        self._save_after(name)
+        if fault:
+            self.faults[name] = fault
+        # A notebook without its results is better than none, but must not replace one with them.
+        return fault != FILTERED or not os.path.lexists(self.patch.workspace / name)
+
+    def _save_after(self, name: str) -> None:
+        file = self.patch.workspace / name
+        if stamp_of(file) and file.parent.resolve() == file.parent:  # Below a link it is another.
+            shutil.copy(file, place_for(self.after / name), follow_symlinks=False)
+
+    def _best_original(self, name: str) -> tuple[Path, str]:
+        """The version that is nearest to the file's first state, and what is wrong with it."""
+        copy, stamp = self.patch.copies.old.get(name), self.patch.watched.get(name)
+        if copy and name not in self.patch.copies.halfway:
+            return copy, ""
+        from_git = self._from_git / self.patch.workspace.relative_to(self.patch.top) / name
+        git_has_it = stamp and stamp_of(from_git)
+        if stamp and git_has_it and undo_conversions(from_git, stamp):
+            return from_git, ""
+        if copy:
+            return copy, HALFWAY
+        if git_has_it:
+            return from_git, FILTERED
+        raise OSError(NO_COPY)
+
+
+def undo_conversions(file: Path, old: Stamp) -> bool:
+    """Give git's version its old mode and line ends. Its size tells whether that is all."""
+    if file.is_symlink():
+        return True
+    data = file.read_bytes()
+    with_lf = data.replace(b"\r\n", b"\n")
+    versions = (data, with_lf, with_lf.replace(b"\n", b"\r\n"))
+    fitting = [version for version in versions if len(version) == old.size]
+    if fitting:
+        file.write_bytes(fitting[0])
+    file.chmod(old.mode)  # Git knows only whether a file can be run.
+    return bool(fitting)
+
+
+def place_for(file: Path) -> Path:
+    """Make the file's folder, but never below a link, which could lead to the user's files."""
+    if file.parent.resolve() != file.parent:
+        raise OSError("a link is in the place of its folder")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+UNDO_SCRIPT = """\
+# Each file of before/ goes back into the workspace, but only if it is still as after/ shows it.
 # So this loses nothing, and can be run twice.
-import os, shutil, sys
+import json
+import os
+import shutil
+import sys
 from pathlib import Path
+
 
 def state(path):
     if path.is_symlink():
         return os.readlink(path)
     return (path.read_bytes(), path.stat().st_mode) if path.is_file() else path.exists()
 
-before = Path(__file__).with_name("before")
-after = Path(__file__).with_name("after")
-status = 0
-for old in sorted(path for path in before.rglob("*") if path.is_symlink() or path.is_file()):
-    name = old.relative_to(before)
-    file = top / name
+
+here = Path(__file__).parent
+plan = json.loads((here / "plan.json").read_text())
+workspace, faults, count = Path(plan["workspace"]), plan["faults"], 0
+for name in plan["old"]:
+    file, old = workspace / name, here / "before" / name
     try:
         if state(file) == state(old):
             continue
-        if state(file) != state(after / name) or file.parent.resolve() != file.parent:
+        if state(file) != state(here / "after" / name) or file.parent.resolve() != file.parent:
             raise OSError("it has changed since the run, or something else is in its place")
         if file.is_symlink() or old.is_symlink():  # Writing through a link would hit another file.
             file.unlink(missing_ok=True)
         file.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(old, file, follow_symlinks=False)  # This writes in place.
         shutil.copymode(old, file, follow_symlinks=False)
-        print("Put back:", name)
+        print(f"Put back: {name!r}")
+        count += 1
     except OSError as error:
-        print(f"Skipped {name}: {error}. Its old version is {old}", file=sys.stderr)
-        status = 1
-sys.exit(status)
+        faults[name] = error
+if not (count or faults):
+    print("There was nothing to do: every old file is as it was before the run.")
+for name in plan["new"]:
+    if os.path.lexists(workspace / name):
+        print(f"New, and left in place: {name!r}")
+for name, fault in faults.items():
+    old = here / "before" / name
+    hint = f" See {old}" if os.path.lexists(old) else ""
+    print(f"Not as it was: {name!r}: {fault}.{hint}", file=sys.stderr)
+sys.exit(1 if faults else 0)
 """
 
 
@@ -1564,7 +2009,7 @@ def solve(
     client = client or Client.from_env(patience=time_limit)
     clock = Clock(time_limit)
     with clock.catching_signals(), closing(Shell(workspace, memory_limit)) as shell:
-        patch = Patch(Editor(shell), ignore)
+        patch = Patch(shell, ignore)
         client.on_event("notice", f"{patch.run_id}: {task_file or 'a task'} in {shell.workspace}")
         job_class = ContestJob if source_only else Job
         job = job_class(client, patch, clock, check, max_attempts)
@@ -1591,12 +2036,26 @@ def closing_lines(result: Result, job: Job) -> Iterator[str]:
         yield f"{result.status}: {result.answer}"
     if job.syntax_errors:
         yield f"These files do not compile: {', '.join(job.syntax_errors)}"
-    if job.is_tracked:
-        yield f"Changed files: {clip(', '.join(result.changed), 1000) or 'none'}"
-    else:
-        yield f"Git could not follow the run. Known changes: {clip(str(result.changed), 1000)}"
+    yield from list_of_changes(job.patch)
+    if not job.is_tracked:
+        yield "Git could not follow the run, so only the files that a call named are known."
+    elif not result.changed:
+        yield "Changed files: none"
+    if job.undo:
+        if job.undo.faults:
+            yield f"The undo is not whole for: {clip(', '.join(job.undo.faults), 1000)}"
+        yield f"To see this run's change alone, run:\n{job.undo.diff_command}"
     if result.undo:
         yield f"To put the old files back (new ones stay), run:\n{result.undo}"
+
+
+def list_of_changes(patch: Patch) -> Iterator[str]:
+    old = patch.old_files()
+    deleted = {name for name in old if not stamp_of(patch.workspace / name)}
+    groups = {"Changed": old - deleted, "New": patch.new_files(), "Deleted": deleted}
+    for title, names in groups.items():
+        if names:
+            yield f"{title} files: {clip(', '.join(sorted(names)), 1000)}"
 
 
 class Stop(BaseException):
@@ -1652,7 +2111,9 @@ class Job:
     attempts_left: int
 
     def __post_init__(self) -> None:
-        self.shell, self.editor = self.patch.shell, self.patch.editor
+        self.shell = self.patch.shell
+        self.editor = Editor(self.shell, self.patch.copies.before_edit)
+        self.undo: Undo | None = None
         self.earlier_turns = self.client.usage["turns"]  # The client may have worked before.
         self.answers: list[str] = []  # the model's latest replies in a row that had no call
         self.last_answer_turn = 0
@@ -1671,7 +2132,9 @@ class Job:
         try:
             self.clock.may_interrupt = True
             self.prepare()
-            agent = Agent(self.client, tools, SYSTEM_PROMPT, self.review, self.footer)
+            agent = Agent(self.client, tools, SYSTEM_PROMPT, self.review, self.after_call)
+            waiting = f"Waiting for {self.client.model}. On a CPU, a reply can take minutes."
+            self.client.on_event("notice", waiting)
             result = agent.run(self.prompt(issue))
             # A reply that was sent back is a part of the answer, but is not repeated in it.
             answer = "\n\n".join(dict.fromkeys(self.answers)).strip()
@@ -1689,11 +2152,12 @@ class Job:
             self.clock.may_interrupt = False
 
     def prepare(self) -> None:
+        self.shell.env = without_key(self.shell.env, self.client.api_key)
         protect_git(self.shell)
         try:
             self.patch.begin()
         except OSError as error:
-            notice = f"Only what `edit` and `write` change can be undone here ({error})"
+            notice = f"Only the files that a call names can be undone here ({error})"
             self.client.on_event("notice", notice)
 
     def prompt(self, issue: str) -> str:
@@ -1727,13 +2191,18 @@ class Job:
     def bash(self, command: str, timeout: float = 0) -> str:
         """Run a command in a fresh shell in the workspace. Also for reading files.
         timeout: seconds, default 60."""
+        self.before_bash(command)
         output, _ = self.run_command(command, timeout or 60)
         return output or "(no output)"
+
+    def before_bash(self, command: str) -> None:
+        self.patch.copies.before_command(command)
 
     def run_command(self, command: str, timeout: float) -> tuple[str, int]:
         """No command gets over half of the time left, so one that hangs does not end the run."""
         timeout = min(timeout, self.clock.seconds_left() / 2)
-        return self.shell.run(command, max(timeout, 1))
+        with self.patch.copies.command_running():
+            return self.shell.run(command, max(timeout, 1))
 
     def checkpoint(self) -> None:
         """Bring `patch` and `syntax_errors` up to date, and report a change."""
@@ -1750,15 +2219,17 @@ class Job:
             self.client.on_event("patch", self.patch.files())
 
     def files_to_compile(self) -> list[str]:
-        names = self.patch.text | self.patch.changed_behind_git()
-        return sorted(name for name in names if name.endswith(".py"))
+        names = self.patch.text | self.patch.old_files() | self.patch.copies.new
+        return sorted(name for name in names if name.endswith((".py", ".ipynb")))
 
     def new_syntax_error(self, name: str) -> str:
         """A file that never compiled, such as a template, is not the model's fault."""
-        error = self.compile(name, contents_of(self.shell.workspace / name) or b"")
-        if error and self.compile(name, self.patch.old_contents(name)):
+        error_in = notebook_error if name.endswith(".ipynb") else self.compile
+        source = contents_of(self.shell.workspace / name)
+        if source is None or not (error := error_in(name, source)):
             return ""
-        return error
+        old_source = self.patch.old_contents(name)
+        return "" if old_source is not None and error_in(name, old_source) else error
 
     def _compile(self, name: str, source: bytes) -> str:
         """The complaint, if any, of the project's Python, which may be years older than ours."""
@@ -1771,8 +2242,8 @@ class Job:
             return f"{complaint}\n"
         return ""
 
-    def footer(self) -> str:
-        """What stands under each result: any syntax errors, the time left, and perhaps advice."""
+    def after_call(self) -> str:
+        """Look at the files, and return the result's footer: syntax errors, time and advice."""
         self.checkpoint()
         remarks = [f"{self.clock.seconds_left():.0f} s left", *self.advice()]
         return f"\n{''.join(self.syntax_errors.values())}[{'. '.join(remarks)}]"
@@ -1789,9 +2260,9 @@ class Job:
         self.answers.append(re.sub(DONE, "", answer).strip())
         self.last_answer_turn = self.turn
         self.checkpoint()  # A job in the background may have changed files since the last call.
-        return self.doubt(says_done=bool(re.search(DONE, answer))) or self.run_checks()
+        return self.why_unfinished(says_done=bool(re.search(DONE, answer))) or self.run_checks()
 
-    def doubt(self, says_done: bool) -> str:
+    def why_unfinished(self, says_done: bool) -> str:
         """An answer with no DONE or no change goes back, but a second one in a row stands."""
         if len(self.answers) > 1:
             return ""
@@ -1816,13 +2287,25 @@ class Job:
         """Leave the files as they are, and give the result its undo."""
         try:
             self.checkpoint()
-            result.undo = save_undo(self.patch)
+            self.patch.find_unseen_changes()
+            if self.patch.old_files():
+                self.undo = Undo(self.patch)
+                result.undo = self.undo.save()
         finally:
             # The shell would remove its scratch folder, where the model may have put a user's file.
             if any(self.shell.scratch.glob("*")):
                 kept = self.shell.scratch.with_name(f"scratch-{self.patch.run_id}")
                 self.shell.scratch.rename(kept)  # This works even on a full disk.
                 self.client.on_event("notice", f"The model's scratch files are kept in {kept}")
+
+
+def notebook_error(name: str, source: bytes) -> str:
+    """A notebook is JSON, and one unescaped quote keeps it from opening."""
+    try:
+        json.loads(source)
+    except ValueError as error:
+        return f"{name} is not valid JSON: {error}\n"
+    return ""
 
 
 def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[str]:
@@ -1841,8 +2324,8 @@ def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[
 # ==== Contest =====================================================================================
 # With `--source-only` the checkout is disposable, and only its final diff counts. So here, and
 # nowhere else, the agent changes files behind the model's back, and it names each one. The model
-# gets a throw-away git in which it can stash and undo. It is kept from hunting for the upstream
-# fix, and urged to make one of its own. At the end a lost fix is put back and litter is removed.
+# gets a throw-away git in which it can stash and undo. It may not search for the upstream fix, and
+# is urged to make one of its own. At the end a lost fix is put back, and only source code stays.
 # This section needs all those above, and nothing but `--source-only` needs it.
 
 READING_TURNS = 12  # In recorded runs that went well, the model had made an edit by then.
@@ -1851,8 +2334,10 @@ NO_FIX_NOTE = "No existing source file has changed. Call the edit tool to make t
 STASH_NOTE = """
 [A stash lasts one command, so yours was put back, except in files that had changed again. \
 Check your fix with git diff. To discard a change, use git checkout -- FILE.]"""
-HUNT_NOTE = "not run: the rules forbid fetching or searching elsewhere. Work from the workspace."
-EDIT_FIRST_NOTE = "not run: time is short and there is no fix. Make your best edit now."
+SEARCH_NOTE = """not run, because of {!r}: the rules forbid fetching or searching elsewhere. \
+Work from the workspace."""
+EDIT_FIRST_NOTE = """not run: time is short and there is no fix. Call the edit tool now with your \
+best try, and then bash will work again."""
 
 # Below the top, a folder named `test` is often shipped code, as django/test is.
 TEST_PATHS = (
@@ -1860,7 +2345,7 @@ TEST_PATHS = (
     r"^(src/)?test(ing)?/",  # testing/a.py and src/test/A.java
     r"/test(ing)?/(.*/)?test_",  # pkg/test/test_a.py, but not pkg/test/client.py
 )
-HUNTS = (  # These lead to a later release, and so to its ready fix.
+FORBIDDEN_SEARCHES = (  # These lead to a later release, and so to its ready fix.
     r"\bpip[\d.]* (-\S+ )*(download|index|cache)",
     r"\bpip[\d.]* (-\S+ )*install(?!( -\S+)* \.)",  # but not `pip install -e .`
     r"\b(conda|\w*mamba|apt|apt-get|npm) (install|create|search|download|source|view|pack)\b",
@@ -1875,12 +2360,12 @@ HUNTS = (  # These lead to a later release, and so to its ready fix.
 
 # This rule comes before READ_ONLY_RULE in the script. In the workspace's own repository, as opposed
 # to a submodule, it puts the throw-away one in the place of .git.
-STAND_IN_RULE = r"""
+THROWAWAY_RULE = r"""
 if [[ $git_dir == "$("$real_git" -C "$top" rev-parse --absolute-git-dir)" ]]; then
   git_dir=$private/store
   # Of two, git takes the later: so a command may name its own work tree, but not the real .git.
   options=(--work-tree "$top" "${options[@]}" --git-dir "$git_dir")
-  # The stand-in has no name for a later commit, but could still find one by its id. So for each
+  # Ours has no name for a later commit, but could still find one by its id. So for each
   # word of hex digits, `rev-list` is asked for a commit that it reaches and no name does.
   for id in $(grep -owE '[0-9a-f]{6,}' <<<"$*"); do
     [[ $(git rev-list -1 "$id" --not --all -- 2>/dev/null) ]] && refuse "Only the past is in view."
@@ -1911,57 +2396,61 @@ class ContestJob(Job):
         super().__post_init__()
         # The throw-away repository is made around the snapshots' object folder. So they can be
         # compared with its stashes, and files can be restored from either.
-        self.stand_in = self.patch.store
+        self.throwaway = self.patch.store
         self.last_sound_fix = ""  # the newest snapshot that held one
 
     def prepare(self) -> None:
-        for name in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"):  # Here they are the agent's own.
+        for name in ("PYTHONHOME", "VIRTUAL_ENV"):  # Here they are the agent's own.
             self.shell.env.pop(name, None)
+        # Some images hold an installed copy of the project, which a script in $TMPDIR would import.
+        self.shell.env["PYTHONPATH"] = str(self.shell.workspace)
         # A container sees all of its host's cores, but may use only two.
         self.shell.env |= {"OMP_NUM_THREADS": "2", "DJANGO_TEST_PROCESSES": "2"}
         super().prepare()
         with suppress(OSError):  # If git fails, the model keeps the one that only reads.
-            self.make_stand_in()
-            install_git(self.shell, STAND_IN_RULE + READ_ONLY_RULE)
+            self.make_throwaway()
+            install_git(self.shell, THROWAWAY_RULE + READ_ONLY_RULE)
 
     # The throw-away git
 
-    def make_stand_in(self) -> None:
+    def make_throwaway(self) -> None:
         """Make a repository that knows only HEAD's past, and ends with the first snapshot."""
-        run_git(self.shell, "init", "--bare", self.stand_in)
-        shutil.copy2(self.patch.first_index, self.stand_in / "index")
+        run_git(self.shell, "init", "--bare", "--template=", self.throwaway)
+        shutil.copy2(self.patch.first_index, self.throwaway / "index")
         with suppress(FileNotFoundError):  # This file says where a shallow history stops.
-            shutil.copy(git_path(self.shell, "--git-common-dir") / "shallow", self.stand_in)
+            shutil.copy(git_path(self.shell, "--git-common-dir") / "shallow", self.throwaway)
         # Builds take their version from `git describe`, which needs the tags of the past.
         as_commands = "--format=create %(refname) %(objectname)"
         refs = run_git(self.shell, "for-each-ref", "--merged=HEAD", as_commands)
-        self.stand_in_git("update-ref", "--stdin", stdin=refs)
-        (self.stand_in / "HEAD").write_bytes(run_git(self.shell, "rev-parse", "HEAD"))
+        self.throwaway_git("update-ref", "--stdin", stdin=refs)
+        (self.throwaway / "HEAD").write_bytes(run_git(self.shell, "rev-parse", "HEAD"))
         # Whatever was uncommitted at the start is committed here, so that no undo goes past it.
-        if self.stand_in_git("status", "--porcelain", "-uno", "--ignore-submodules"):
+        if self.throwaway_git("status", "--porcelain", "-uno", "--ignore-submodules"):
             author = ["-c", "user.name=User", "-c", "user.email=user"]
-            self.stand_in_git(*author, "commit", "--no-gpg-sign", "-am", "Uncommitted work")
+            self.throwaway_git(*author, "commit", "--no-gpg-sign", "-am", "Uncommitted work")
 
-    def stand_in_git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        """Run the real git on the workspace's files, with the stand-in in place of .git."""
-        places = ["--git-dir", str(self.stand_in), "--work-tree", str(self.patch.top)]
+    def throwaway_git(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        """Run the real git on the workspace's files, with the throw-away one in place of .git."""
+        places = ["--git-dir", str(self.throwaway), "--work-tree", str(self.patch.top)]
         return run_git(self.shell, *places, *arguments, stdin=stdin)
 
     def put_back_stashes(self) -> bool:
         """A failing test skips the `pop` in `git stash && test && git stash pop`, so we do it."""
         had_stash = False
-        with suppress(OSError):  # Without a stand-in there can be no stash.
-            while stash := self.stand_in_git("stash", "list", "-1", "--format=%H").decode().strip():
+        with suppress(OSError):  # Without that repository there can be no stash.
+            while (
+                stash := self.throwaway_git("stash", "list", "-1", "--format=%H").decode().strip()
+            ):
                 had_stash = True
                 time.sleep(1)  # As in the script, no stale .pyc may pass for the restored source.
                 self.patch.update()
                 names = set(self.patch.differences(self.patch.start, stash)) - self.patch.edited
                 self.client.on_event("notice", f"Popping a stash of: {', '.join(sorted(names))}")
                 try:
-                    self.stand_in_git("stash", "pop")
+                    self.throwaway_git("stash", "pop")
                 except OSError:  # Some of its files have changed again, and those stay as they are.
                     self.restore(names, stash, "A stash could not be popped whole")
-                    self.stand_in_git("stash", "drop")
+                    self.throwaway_git("stash", "drop")
         return had_stash
 
     # Keeping the model to the task
@@ -1971,15 +2460,18 @@ class ContestJob(Job):
 
     def bash(self, command: str, timeout: float = 0) -> str:
         # It has no docstring, so the model reads the one of `Job.bash`.
-        if any(re.search(hunt, command) for hunt in HUNTS):
-            raise PermissionError(HUNT_NOTE)
-        # Many good runs edit late, so we insist only when the clock is short as well.
-        is_overdue = self.turn > READING_TURNS and self.clock.share_used() >= 0.6
-        has_used_editor = bool(self.editor.touched)
-        if is_overdue and self.has_never_fixed() and not has_used_editor:
-            raise PermissionError(EDIT_FIRST_NOTE)
         output = super().bash(command, timeout)
         return output + STASH_NOTE if self.put_back_stashes() else output
+
+    def before_bash(self, command: str) -> None:
+        """There is no undo, so nothing is copied. But two kinds of command are turned back."""
+        for pattern in FORBIDDEN_SEARCHES:
+            if found := re.search(pattern, command):
+                raise PermissionError(SEARCH_NOTE.format(found[0].strip()))
+        # Many good runs edit late, so we insist only when the clock is short as well.
+        is_overdue = self.turn > READING_TURNS and self.clock.share_used() >= 0.6
+        if is_overdue and self.has_never_fixed() and not self.editor.was_used:
+            raise PermissionError(EDIT_FIRST_NOTE)
 
     def has_never_fixed(self) -> bool:
         """Outside git we cannot tell, and so do not say so."""
@@ -1991,11 +2483,11 @@ class ContestJob(Job):
             return ["The source has no fix yet: edit now", *super().advice()]
         return super().advice()
 
-    def doubt(self, says_done: bool) -> str:
+    def why_unfinished(self, says_done: bool) -> str:
         """An answer without a fix is sure to lose, so it goes back however often it comes."""
         if self.is_tracked and not self.fixed_files():
             return NO_FIX_NOTE
-        return super().doubt(says_done)
+        return super().why_unfinished(says_done)
 
     # Handing in
 
@@ -2026,12 +2518,19 @@ class ContestJob(Job):
         self.checkpoint()
         # The run may have been cut short in the middle of an edit, or of a look at the old code.
         # No file is changed on the word of a snapshot that is out of date.
+        broken = self.fixed_files().intersection(self.syntax_errors)
+        if self.is_tracked and broken and (self.last_sound_fix or broken != self.fixed_files()):
+            # Only these go back, since another file may hold a later part of the fix.
+            self.restore(
+                broken, self.last_sound_fix or self.patch.start, "An edit does not compile"
+            )
+            self.checkpoint()
         if self.is_tracked and self.last_sound_fix and not self.has_sound_fix():
             names = self.patch.differences(self.last_sound_fix, self.patch.latest)
-            self.restore(names, self.last_sound_fix, "The fix was undone or broken")
+            self.restore(names, self.last_sound_fix, "The fix was undone")
             self.checkpoint()
         if self.is_tracked:
-            self.remove_litter()
+            self.keep_only_source()
             self.checkpoint()
 
     def restore(self, names: Iterable[str], snapshot: str, reason: str) -> None:
@@ -2042,7 +2541,7 @@ class ContestJob(Job):
             self.patch.git(*command, *names_from_stdin, stdin=join_names(names))
             self.client.on_event("notice", f"{reason}. Put back: {', '.join(sorted(names))}")
 
-    def remove_litter(self) -> None:
+    def keep_only_source(self) -> None:
         """A binary file can make the grader undo the whole patch, and a test can block its own."""
         source = self.source_files()
         if not source:  # An empty patch is sure to lose.
@@ -2051,14 +2550,14 @@ class ContestJob(Job):
 
         # Python's caches are binary too. `Patch` overlooks them, but the grader does not.
         caches = self.patch.git("ls-files", "-z", "-o", "--exclude-standard", "*__pycache__/*")
-        litter = sorted((self.patch.new - source).union(split_names(caches)))
-        for name in litter:
+        unwanted = sorted((self.patch.new - source).union(split_names(caches)))
+        for name in unwanted:
             if name.endswith("/"):  # Git lists a nested repository as a folder.
                 shutil.rmtree(self.shell.workspace / name)
             else:
                 (self.shell.workspace / name).unlink()
-        if litter:
-            self.client.on_event("notice", clip(f"Removed from the patch: {', '.join(litter)}"))
+        if unwanted:
+            self.client.on_event("notice", clip(f"Removed from the patch: {', '.join(unwanted)}"))
 
 
 def is_test(name: str) -> bool:
@@ -2254,6 +2753,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     return solve_and_summarise(task, client, flags)
 
+
+# The public names stand at the end, so that a file of pasted sections promises none that it lacks.
+__all__ = ["Agent", "AgentError", "Client", "Result", "Shell", "TooLarge", "Tool", "trim"]
+__all__ += ["Printer", "confirm", "option", "positive", "printable", "protect_git", "solve"]
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -46,12 +46,14 @@ def seconds(action):
     return time.monotonic() - started
 
 
-def run_agent(repo, *steps, time_limit=600, issue=ISSUE):
+def run_agent(repo, *steps, time_limit=600, issue=ISSUE, is_contest=True):
     """Play the steps, and give the server and the seconds until its first request."""
     with closing(TimingServer()) as server:
         server.play(*steps)
         env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "OPENAI_API_KEY": KEY}
-        flags = ["--task-file", "-", "--source-only", "--yes", "--time-limit", time_limit]
+        env["TMPDIR"] = str(repo.path.parent)  # An everyday run leaves its undo there.
+        flags = ["--task-file", "-", "--yes", "--time-limit", time_limit]
+        flags += ["--source-only"] if is_contest else []
         command = command_for("agent.py", *flags, "--base-url", server.url, "--model", "m")
         started = time.monotonic()
         with tempfile.TemporaryFile() as log:
@@ -78,14 +80,14 @@ def start_up(small, large):
     yield report("First request, extra for the large tree", median(larges) - first, 0.5, "s")
 
 
-def turn_seconds(repo, steps):
-    server, _ = run_agent(repo, *steps)
-    pairs = zip(server.answered, server.arrived[1:], strict=False)
+def turn_seconds(repo, steps, **options):
+    server, _ = run_agent(repo, *steps, **options)
+    pairs = zip(server.answered[: len(steps)], server.arrived[1:], strict=False)
     return median(arrived - answered for answered, arrived in pairs)
 
 
 def turns(large):
-    edits = (bash(f"echo 'x = {n}' >> calc.py") for n in range(TURNS))
+    edits = [bash(f"echo 'x = {n}' >> calc.py") for n in range(TURNS)]
     yield report("Turn with an edit, large tree", turn_seconds(large, edits), 0.2, "s")
 
 
@@ -135,8 +137,8 @@ def failed_edit(repo):
     def seconds_in(megabytes):
         lines = (f"value_{n:07} = compute(first, {n:07}, 9)\n" for n in range(megabytes * 24_400))
         repo.write({".gitignore": "big.txt\n", "big.txt": "".join(lines)})
-        slips = [edit(f"value_7 = compute(frist, {n}, 9)", "x", "big.txt") for n in range(3)]
-        return turn_seconds(repo, slips)
+        misses = [edit(f"value_7 = compute(frist, {n}, 9)", "x", "big.txt") for n in range(3)]
+        return turn_seconds(repo, misses)
 
     yield growth("Failed edit, 50 MB / 5 MB", seconds_in(5), seconds_in(50))
 
@@ -150,6 +152,30 @@ def long_issue(large):
     yield growth("First request, issue of 1 MB / 100 kB", seconds_for(100), seconds_for(1000))
 
 
+def copies(folder):
+    """An everyday turn, less the same turn in the contest, which takes no copies."""
+    script = "".join(f"row_{n}[i] = load('f{n}.txt') * scale_{n}  # why?\n" for n in range(2200))
+    commands = {
+        "Copies: reading 1,000 files by a wildcard": (1000, "wc -l *.txt"),
+        "Copies: changing 1,000 files by a wildcard": (1000, "truncate -s +1 *.txt"),
+        "Copies: reading 10,000 files by a wildcard": (10_000, "wc -l *.txt"),
+        "Copies: changing 10,000 files by a wildcard": (10_000, "truncate -s +1 *.txt"),
+        "Copies: a here-document of 100 kB, among 10,000": (
+            10_000,
+            f"cat > $TMPDIR/a.py <<'END'\n{script[:100_000]}\nEND",
+        ),
+    }
+    for number, (label, (count, command)) in enumerate(commands.items()):
+        repo = Repository(Path(folder, f"copies-{number}"))
+        repo.commit({".gitignore": "*.txt\n"} | {f"f{n}.txt": "x\n" * 2000 for n in range(count)})
+        # Each run has one turn, since only the first change to a file is copied.
+        everyday, contest = (
+            median(turn_seconds(repo, [bash(command)], is_contest=mode) for _ in range(3))
+            for mode in (False, True)
+        )
+        yield report(label, everyday - contest, 1, "s")
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         small, large = Repository(Path(folder, "small")), Repository(Path(folder, "large"))
@@ -160,6 +186,7 @@ def main():
         else:
             large.commit({f"p{n // 20}/m{n}.py": f"x = {n}\n" * 500 for n in range(7000)})
         met = [*start_up(small, large), *turns(large), *memory(small)]
+        met += copies(folder)
         met += [*first_request(small), *long_issue(large), *failed_edit(small), *untracked(small)]
     return 0 if all(met) else 1
 

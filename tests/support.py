@@ -54,6 +54,11 @@ def contents_of(folder):
     }
 
 
+def undo(result):
+    """Paste the run's undo into a shell."""
+    return subprocess.run(result.undo, shell=True, cwd="/", capture_output=True, text=True)
+
+
 def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,8 @@
 import itertools
 import json
+import shutil
+import ssl
+import subprocess
 import time
 
 import httpx
@@ -274,7 +277,7 @@ def test_a_busy_start_is_waited_out(server, status):
 
 
 @pytest.mark.parametrize(
-    "fault", [Raw(500, "error parsing call: cat django/template/base.py"), Say("half", finish=None)]
+    "fault", [Raw(500, "error parsing call: cat django/template/base.py"), Say(finish="abort")]
 )
 def test_a_request_that_keeps_failing_is_changed_for_that_request_alone(server, client, fault):
     server.play("A", *[fault] * 4)
@@ -290,6 +293,7 @@ def test_a_request_that_keeps_failing_is_changed_for_that_request_alone(server, 
         (401, f"bad key {KEY}", "bad key (?!sk-).*OPENAI_API_KEY"),
         (404, "model 'scripted' not found", "not found.*ollama pull scripted"),
         (400, "x does not support tools", "a model that can call tools"),
+        (404, "No endpoints found that support tool use", "a model that can call tools"),
         (404, "404 page not found", "OPENAI_BASE_URL.*/v1"),
         (301, "Moved", "OPENAI_BASE_URL"),
     ],
@@ -320,6 +324,8 @@ def test_a_set_up_mistake_ends_the_run_with_its_fix(server, client, status, word
         Say("half", finish="content_filter"),
         Say("half", finish=None),
         Say("half", finish="insufficient_system_resource"),
+        Say("half", finish="abort"),
+        Say("half", finish="server_interrupted"),
     ],
 )
 def test_a_passing_fault_is_retried_and_nothing_of_it_is_kept(server, client, fault):
@@ -443,3 +449,78 @@ def test_an_outage_of_400_at_the_start_costs_no_option(server, waits):
     client = Client.from_env(options={"seed": 7})
     assert [client.complete(HELLO).text for _ in range(2)] == ["Yes", "Yes"]
     assert all(request.keys() == server.requests[0].keys() for request in server.requests[-2:])
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        [(0, "a"), (0, "x"), (0, "y"), (1, "b"), (1, "z"), (1, "w")],
+        [(0, "a"), (1, None), (2, None), (3, "b"), (4, None), (5, None)],
+        [(0, "a"), (1, None), (1, None), (1, "b"), (2, None), (2, None)],
+        [(0, "a"), (0, None), (0, None), (1, "b"), (0, None), (0, None)],
+    ],
+    ids=["new ids", "counting indexes", "indexes off by one", "back to zero"],
+)
+def test_a_fragment_without_a_name_continues_a_call(server, client, marks):
+    pieces = [{"name": "f"}, {"arguments": '{"x"'}, {"arguments": ": 1}"}]
+    pieces += [{"name": "g"}, {"arguments": '{"y"'}, {"arguments": ": 2}"}]
+    events = [
+        event({"tool_calls": [{"index": index, "id": call_id, "function": piece}]})
+        for (index, call_id), piece in zip(marks, pieces, strict=True)
+    ]
+    server.play(Raw(body=b"".join(events) + event(finish="tool_calls")))
+    calls = [(call.id, call.name, call.arguments) for call in client.complete(HELLO).calls]
+    assert calls == [("a", "f", {"x": 1}), ("b", "g", {"y": 2})]
+
+
+@pytest.mark.parametrize("is_connection_lost", [False, True])
+def test_the_third_dropped_stream_is_a_cut_reply_but_never_twice_in_a_row(is_connection_lost):
+    def stream():
+        yield whole_call("ls") + whole_call("rm -r b")
+        if next(script):
+            yield event(finish="tool_calls")
+        elif is_connection_lost:
+            raise httpx.RemoteProtocolError("peer closed connection")
+
+    script = iter([False] * 9 + [True] + [False] * 3)
+    client = Client("http://localhost", "m", patience=5)
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, content=stream()))
+    client.http = httpx.Client(base_url="http://localhost", transport=transport)
+    replies = [client.complete(HELLO) for _ in range(3)]
+    assert [(reply.cut, len(reply.calls)) for reply in replies] == [
+        (True, 0),
+        (False, 2),
+        (True, 0),
+    ]
+
+
+def test_tools_and_messages_may_be_the_usual_dicts(server, client):
+    schema = Tool.of(view).schema
+    usual = {"type": "function", "function": schema}
+    server.play(Say(calls=[("view", {"path": "a"})]))
+    message = client.complete(HELLO, [usual, schema, Tool.of(view)]).message | {"content": None}
+    assert server.requests[0]["tools"] == [usual] * 3
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "text"}
+    assert client.complete([*HELLO, message, result], [usual]).text == "Done."
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes the certificate")
+def test_a_private_certificate_is_advised_on_and_then_trusted(server, tmp_path, monkeypatch):
+    pem = tmp_path / "server.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", tmp_path / "key", "-out", pem], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem, tmp_path / "key")
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    url = server.url.replace("http", "https")
+    with pytest.raises(AgentError, match="SSL_CERT_FILE") as error:
+        Client(url, "m", patience=2).complete(HELLO)
+    assert "ollama serve" not in str(error.value)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    assert Client(url, "m", patience=2).complete(HELLO).text == "Done."
+
+
+def test_plain_http_needs_no_certificate(server, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/removed/cacert.pem")
+    assert Client.from_env().complete(HELLO).text == "Done."

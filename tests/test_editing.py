@@ -80,8 +80,8 @@ def test_no_other_byte_changes(repo, attempt, ending, typed):
         b"\r\xff" + ending * 3 + b"\tno end",
     )
     (repo.path / "odd").write_bytes(before + b"OLD" + ending + b"\tOLD" + after)
-    attempt(edit(f"OLD{typed}\tOLD", f"né{typed}w", "odd"))
-    assert (repo.path / "odd").read_bytes() == before + "né".encode() + ending + b"w" + after
+    attempt(edit(f"OLD{typed}\tOLD", f"ne{typed}w", "odd"))
+    assert (repo.path / "odd").read_bytes() == before + b"ne" + ending + b"w" + after
 
 
 MEAN = "def mean(xs):\n    count = len(xs) + 1\n    return sum(xs) / count\n"
@@ -146,3 +146,16 @@ def test_a_write_that_drops_most_of_a_users_file_is_refused(repo, attempt):
 def test_other_rewrites_go_through(server, attempt, path, old, new):
     attempt(write(path, MEAN * old), write(path, MEAN * new), bash(f"grep -c def {path}"))
     assert server.told(3).startswith(f"{new}\n")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "old", "new"), [("gbk", "已付款", "取消"), ("latin-1", "café", "thé")]
+)
+def test_an_edit_never_mixes_two_encodings(server, repo, attempt, encoding, old, new):
+    file = repo.path / "words.txt"
+    file.write_text(f"{old}\nother\n", encoding)
+    attempt(edit("other", new, "words.txt"), edit("other", "plain", "words.txt"))
+    assert "UTF-8" in server.told(1) and file.read_text(encoding) == f"{old}\nplain\n"
+    file.write_text(f"{old}\nother\n")
+    attempt(edit("other", new, "words.txt"))
+    assert file.read_text() == f"{old}\n{new}\n"

@@ -65,6 +65,8 @@ def test_a_413_keeps_the_task_the_question_and_the_newest_result(server, agent):
         Raw(400, {"error": "prompt is too long"}),
         Raw(400, {"error": {"message": "No.", "code": "context_length_exceeded"}}),
         Raw(500, {"error": "no user query found in messages"}),
+        Raw(400, {"error": "litellm.ContextWindowExceededError"}),
+        Raw(429, {"error": "Request too large on tokens per min: Limit 30000"}),
         Raw(502, "upstream: prompt too long"),
         Raw(200, {"error": "request body too large"}),
     ],
@@ -191,3 +193,29 @@ def test_a_thought_that_fills_the_context_does_not_cost_its_result(server, agent
     server.be_ollama(4096)
     server.play(Say(calls=reading(1, size=9)[0].calls, reasoning=thought))
     assert agent.run("The task").ok and server.told(1).startswith("turn-0")
+
+
+def test_the_only_turn_outlasts_its_arguments(server, agent):
+    server.be_ollama(4096)
+    server.play(call("dump", size=1, label="Added. " + "a long line " * 500))
+    assert agent.run("word " * 1800).ok and server.told(1).startswith("Added.")
+
+
+def test_the_question_outlasts_the_loops_own_notes(server, agent):
+    agent.review = lambda answer: "Look again." if answer == "Guess" else ""
+    server.play("First answer", *reading(2), "Guess", *reading(4), Raw(413), Raw(413))
+    agent.run("The task")
+    assert agent.run("The question").ok
+    sent = server.requests[-1]["messages"]
+    assert [m["content"] for m in sent if m["role"] == "user"] == ["The task", "The question"]
+
+
+def test_a_turn_that_the_server_refuses_in_any_size_goes_and_the_model_is_told(
+    server, agent, monkeypatch, after
+):
+    def gate(request):
+        return "bad name" in json.dumps(request) and after(1, Raw(400, "No"))(request)
+
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    server.play(then=behind(gate, call("bad name")))
+    assert agent.run("The task").ok and server.told(-1).startswith("The task\n[")

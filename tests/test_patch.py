@@ -142,3 +142,23 @@ def test_a_new_file_that_stays_broken_after_an_edit_is_still_blamed(attempt):
 def test_an_empty_subfolder_is_a_workspace(repo, attempt):
     (repo.path / "fresh").mkdir()
     assert attempt(FIX, workspace=repo.path / "fresh").changed == ["calc.py"]
+
+
+NOTEBOOK = '{"cells": [{"source": ["print(total)"]}]}\n'
+
+
+@pytest.mark.parametrize(
+    ("old", "step", "is_ok"),
+    [
+        (NOTEBOOK, edit("total", '"sum:", total', "a.ipynb"), False),
+        (NOTEBOOK, bash(": > a.ipynb"), False),
+        (NOTEBOOK, write("new.ipynb", "{"), False),
+        (NOTEBOOK, edit("total", r"\"sum:\", total", "a.ipynb"), True),
+        (NOTEBOOK, bash("mv a.ipynb b.ipynb"), True),
+        ("{{ template }}", edit("template", "other", "a.ipynb"), True),
+    ],
+)
+@pytest.mark.parametrize("rule", ["", "*.ipynb"], ids=["tracked", "ignored"])
+def test_a_notebook_must_stay_json(server, repo, attempt, old, step, is_ok, rule):
+    repo.commit({"a.ipynb": old, ".gitignore": rule})
+    assert attempt(step).ok == is_ok and ("JSON" in server.told(1)) != is_ok

@@ -2,12 +2,18 @@
 
 import base64
 import itertools
+import json
 import os
 import random
 
 import httpx
 import pytest
-from deepseek_recipe import ChatCompletionRequest, ConversionOptions, DeepseekV41Encoding
+from deepseek_recipe import (
+    ChatCompletionRequest,
+    ConversionOptions,
+    DeepseekV4Encoding,
+    DeepseekV41Encoding,
+)
 from scripted import Raw, Say, bash, edit
 from support import ROOT
 
@@ -22,9 +28,9 @@ LONG_RESULTS = {
 }
 
 
-def deepseeks_prompt(request):
+def deepseeks_prompt(request, encoding=DeepseekV41Encoding):
     converted = ChatCompletionRequest(request).convert(ConversionOptions())
-    return DeepseekV41Encoding().render_conversation(converted.conversation).prompt
+    return encoding().render_conversation(converted.conversation).prompt
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
@@ -47,6 +53,51 @@ def test_deepseek_accepts_a_whole_run_and_its_prefix_never_changes(server, clien
     assert all(f"thought-{n}" in prompts[-1] for n in ("one", "two", "three"))
     for old, new in itertools.pairwise(prompts):
         assert new.startswith(old)
+
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CALLS = [
+    ("bash", {"command": "cat <<'E' > \"a b\"\n  1 < 2 &amp; </think>\\n\nE\n", "timeout": 5}),
+    ("edit", {"old_string": "5", "new_string": "", "replace_all": True, "lines": [1.5, "é"]}),
+    ("today", {}),
+]
+TOOLS = [{"name": name} for name, _ in CALLS]
+
+
+def deepseeks_markup(encoding=DeepseekV41Encoding):
+    """What the model itself writes for CALLS."""
+    functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in CALLS]
+    calls = [{"id": each["name"], "type": "function", "function": each} for each in functions]
+    reply = {"role": "assistant", "content": "I will look.", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": name, "content": ""} for name, _ in CALLS]
+    request = {"model": "DeepSeek-V4.1-Flash", "messages": [*HELLO, reply, *results]}
+    prompt = deepseeks_prompt(request, encoding)
+    return prompt[prompt.index("I will look.") : prompt.index("<｜end▁of▁sentence｜>")]
+
+
+@pytest.mark.parametrize("bar", ["｜", "｜｜"])
+@pytest.mark.parametrize("encoding", [DeepseekV41Encoding, DeepseekV4Encoding])
+def test_calls_that_leak_as_deepseeks_markup_are_read_back(server, client, encoding, bar):
+    server.play(deepseeks_markup(encoding).replace("｜", bar))
+    reply = client.complete(HELLO, TOOLS)
+    assert [(call.name, call.arguments) for call in reply.calls] == CALLS
+    assert reply.text == "I will look." and "DSML" not in str(reply.message)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```\n{deepseeks_markup()}\n```",
+        f"{deepseeks_markup()}\nThat is how it looks.",
+        deepseeks_markup().replace("</｜DSML｜ parameter>", "", 1),
+        deepseeks_markup().replace("</｜DSML｜ invoke>", "", 1),
+        deepseeks_markup()[:-20],
+    ],
+    ids=["fenced", "explained", "open parameter", "open call", "cut"],
+)
+def test_markup_that_is_quoted_or_not_whole_runs_nothing(server, client, text):
+    server.play(text)
+    assert client.complete(HELLO, TOOLS).calls == []
 
 
 @pytest.mark.skipif(not OLLAMA, reason="set REAL_OLLAMA and REAL_OLLAMA_MODEL; see README.md")

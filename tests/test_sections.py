@@ -35,7 +35,7 @@ def shout(text: str) -> str:
 
 print(Agent(agent.Client.from_env(), [agent.Tool.of(shout)]).run("Shout hi").answer)
 """
-    assert paste(["Loop"], lines) == "It is HI.\n"
+    assert paste(["Loop", "Trimmer"], lines) == "It is HI.\n"
     assert "First, I" in server.told(1) and server.told(2) == "HI"
 
 

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from scripted import Raw, bash
+from scripted import KEY, Raw, bash
 from support import FIX, STOP
 
 
@@ -181,3 +181,26 @@ def test_commands_get_the_users_python_settings_outside_the_contest(
 def test_a_changed_prompt_may_hold_braces(server, attempt, monkeypatch):
     monkeypatch.setattr("agent.TASK_PROMPT", 'Answer as {"issue": {issue}}.')
     assert attempt(FIX).ok and 'Answer as {"issue": {issue}}.' in server.told(0)
+
+
+@pytest.mark.parametrize("is_exported", [True, False])
+def test_commands_get_the_key_under_no_name(repo, attempt, monkeypatch, is_exported):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", KEY)
+    monkeypatch.setenv("HEADER", f"Bearer {KEY}")
+    if not is_exported:  # The client has it all the same.
+        monkeypatch.delenv("OPENAI_API_KEY")
+    attempt(bash("env > env.txt"))
+    assert KEY not in repo.read("env.txt") and "HEADER=Bearer" in repo.read("env.txt")
+
+
+def test_a_key_that_is_only_a_word_costs_no_variable(client, attempt, monkeypatch):
+    client.api_key = "ollama"
+    for name in ("OPENAI_API_KEY", "OWNER"):
+        monkeypatch.setenv(name, "ollama")
+    assert attempt(FIX, check='test "$OWNER" = ollama').ok
+
+
+def test_the_user_is_told_which_model_is_being_waited_for(notices, attempt):
+    told_before = []
+    attempt(lambda request: told_before.extend(notices) or FIX)
+    assert "scripted" in told_before[-1]

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 from scripted import Raw, bash, edit, write
-from support import BUGGY, FIX, FIXED, STOP, contents_of
+from support import BUGGY, FIX, FIXED, STOP, contents_of, undo
 
 NAMES = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
-IGNORED = ["my.db", "data/cache.db"]  # Only the editor can keep a copy of these.
+NAMES += ["my.db", "data/cache.db", "study.nb", "pkg/run.bat"]  # Git has no true copy of these.
 COMMANDS = [
     "echo 'x = 2' >> {a}",
     "echo 'def (' > {a}",
@@ -29,6 +29,10 @@ COMMANDS = [
     "chmod +x {a}",
     "(cat {a}; echo more) > edited.tmp && mv edited.tmp {a}",
     "rm -rf pkg",
+    "rm -r data",
+    "sed -i 's/own/old/; /^out/d' {a}",
+    "sed -i 's/\\r//' *.nb */*.bat *.db",
+    "cd data && echo row >> cache.db",
     "mkdir -p tests; echo > tests/test_new.py",
     "echo '*' > .gitignore",
     "rm .gitignore",
@@ -60,16 +64,17 @@ def fill_with_a_users_work(repo, chance):
     repo.git("stash", "-q")
     repo.write({"staged.py": "# staged\n", "logo": "\0\1"})
     repo.git("add", "staged.py")
-    for name in chance.sample(NAMES, 4) + IGNORED:
-        repo.write({name: f"# the user's own {name}\t\r\n# without an end"})
+    repo.git("config", "filter.strip.clean", "sed /^out/d")
+    repo.write({".git/info/attributes": "*.nb filter=strip\n*.bat text=auto\n"})
+    for name in chance.sample(NAMES[:-4], 4) + NAMES[-4:]:
+        repo.write({name: f"# the user's own {name}\t\r\nout = 1\r\n# without an end"})
         (repo.path / name).chmod(chance.choice([0o600, 0o640, 0o755]))
 
 
 def random_step(chance):
     a, b = chance.sample(NAMES, 2)
     command = chance.choice(COMMANDS).format(a=shlex.quote(a), b=shlex.quote(b))
-    name = chance.choice([a, *IGNORED])
-    return chance.choice([write(name, "y = 1\n"), edit("own", "old", name), *[bash(command)] * 4])
+    return chance.choice([write(a, "y = 1\n"), edit("own", "old", a), *[bash(command)] * 4])
 
 
 def state_of(folder):
@@ -79,14 +84,13 @@ def state_of(folder):
     }
 
 
-def undo(result):
-    return subprocess.run(result.undo, shell=True, cwd="/", capture_output=True).returncode
-
-
 @pytest.mark.parametrize("seed", range(int(os.getenv("UNDO_SEEDS", "40"))))
-def test_no_run_loses_a_users_work(repo, attempt, seed):
-    chance = random.Random(seed)
+@pytest.mark.parametrize("is_in_git", [True, False])
+def test_no_run_loses_a_users_work(repo, attempt, seed, is_in_git):
+    chance = random.Random(f"{seed} {is_in_git}")
     fill_with_a_users_work(repo, chance)
+    if not is_in_git:
+        shutil.rmtree(repo.path / ".git")
     before, left = state_of(repo.path), {}
 
     def user_saves_a_file(request):
@@ -101,7 +105,7 @@ def test_no_run_loses_a_users_work(repo, attempt, seed):
     assert changed <= set(result.changed)
 
     # The user edits on, perhaps in a file that the run has changed.
-    mine = chance.sample(sorted(name for name in NAMES + IGNORED if name in before), seed % 3)
+    mine = chance.sample(sorted(name for name in NAMES if name in before), seed % 3)
     for name in mine:
         (repo.path / name).unlink(missing_ok=True)
         repo.write({name: "typed after the run\n"})
@@ -109,7 +113,7 @@ def test_no_run_loses_a_users_work(repo, attempt, seed):
 
     # Every other old file is back, .git among them, and every new one is still there.
     for _ in range(2):
-        assert undo(result) == (1 if changed.intersection(mine) else 0)
+        assert undo(result).returncode == (1 if changed.intersection(mine) else 0)
         assert state_of(repo.path) == left | before | edited_on
 
 
@@ -124,8 +128,29 @@ def test_the_undos_folder_is_private_and_shows_the_whole_change(repo, notices, a
 def test_the_undo_names_what_it_skips(repo, attempt):
     result = attempt(FIX)
     repo.write({"calc.py": "# mine\n"})
-    done = subprocess.run(result.undo, shell=True, capture_output=True, text=True)
+    done = undo(result)
     assert done.returncode == 1 and "calc.py" in done.stderr
+
+
+def test_the_undo_names_the_new_files_and_speaks_even_with_nothing_to_do(attempt):
+    assert "new.py" in undo(attempt(FIX, bash("touch new.py"))).stdout
+    result = attempt(bash("echo >> calc.py"))
+    first, second = undo(result), undo(result)
+    assert "calc.py" in first.stdout and "calc.py" not in second.stdout
+    assert second.returncode == 0 and second.stdout
+
+
+def test_the_end_sorts_the_files_and_shows_this_runs_change_alone(repo, notices, attempt):
+    repo.commit({"gone.txt": "bye\n", "other.py": ""})
+    repo.write({"other.py": "# uncommitted\n", "calc.py": f"# uncommitted\n{BUGGY}"})
+    result = attempt(edit("-", "+"), bash("rm gone.txt; echo hello > made.txt"))
+    lines = "\n".join(notices).lower().splitlines()
+    for kind, name in [("changed", "calc.py"), ("new", "made.txt"), ("deleted", "gone.txt")]:
+        assert any(line.startswith(kind) and line.endswith(f": {name}") for line in lines)
+    shown = subprocess.getoutput(notices[-2].splitlines()[-1]).splitlines()
+    changes = [line for line in shown if line[0] in "+-" and line[1] != line[0]]
+    assert changes == ["-    return a - b", "+    return a + b", "-bye", "+hello"]
+    assert notices[-1].splitlines()[-1] == result.undo
 
 
 @pytest.mark.parametrize("place", ["outside git", "nested repository", "overlooked", "large"])
@@ -141,7 +166,7 @@ def test_what_the_editor_changes_comes_back_where_git_does_not_look(repo, attemp
         repo.git("update-index", "--skip-worktree", name)
         repo.write({name: text})
     result = attempt(edit("mine", "gone", name))
-    assert result.changed == [name] and undo(result) == 0 and repo.read(name) == text
+    assert result.changed == [name] and undo(result).returncode == 0 and repo.read(name) == text
 
 
 @pytest.mark.parametrize("ending", [[], [STOP]])
@@ -151,7 +176,7 @@ def test_a_file_that_was_moved_to_the_scratch_folder_is_kept_and_named(
     repo.commit({".gitignore": "*.db\n"})
     repo.write({"my.db": "rows"})
     attempt(bash("mv my.db $TMPDIR"), *ending)
-    (kept,) = (tmp_path / "tmp").rglob("my.db")
+    (kept,) = (tmp_path / "tmp").glob("*/my.db")
     assert kept.read_text() == "rows" and str(kept.parent) in "".join(notices)
 
 
@@ -171,21 +196,21 @@ def test_there_is_no_undo_if_only_new_files_were_made(tmp_path, attempt):
 @pytest.mark.parametrize("swap", ["rm b; mkdir b; echo > b/new", "rm -r d; echo > d"])
 def test_a_folder_in_a_files_place_does_not_block_the_rest(repo, attempt, swap):
     repo.write({"a": "a\n", "b": "b\n", "d/file": "d\n", "z": "z\n"})
-    assert undo(attempt(bash(f"echo changed | tee a z; {swap}"))) == 1
+    assert undo(attempt(bash(f"echo changed | tee a z; {swap}"))).returncode == 1
     assert (repo.read("a"), repo.read("z")) == ("a\n", "z\n")
 
 
-def test_a_source_file_beside_a_crowded_folder_comes_back(repo, attempt):
+def test_a_source_file_beside_a_large_untracked_folder_comes_back(repo, attempt):
     repo.write({f"venv/m{n}.py": "" for n in range(1100)} | {"app.py": "# mine\n"})
     result = attempt(bash("rm app.py"))
-    assert result.changed == ["app.py"] and undo(result) == 0
+    assert result.changed == ["app.py"] and undo(result).returncode == 0
     assert repo.read("app.py") == "# mine\n"
 
 
 def test_the_undo_of_a_subfolder_leaves_the_rest_of_the_repository(repo, attempt):
     repo.write({"sub/calc.py": "# mine\n"})
     result = attempt(FIX, bash("echo '# saved' > ../calc.py"), workspace=repo.path / "sub")
-    assert undo(result) == 0
+    assert undo(result).returncode == 0
     assert (repo.read("sub/calc.py"), repo.read("calc.py")) == ("# mine\n", "# saved\n")
 
 
@@ -197,13 +222,14 @@ def test_a_merge_in_progress_is_undone_to_its_conflict(repo, attempt):
     with pytest.raises(subprocess.CalledProcessError):
         repo.git("merge", "theirs")
     before = contents_of(repo.path)
-    assert undo(attempt(FIX)) == 0 and contents_of(repo.path) == before
+    assert undo(attempt(FIX)).returncode == 0 and contents_of(repo.path) == before
 
 
 def test_a_new_file_that_git_cannot_take_does_not_cost_the_undo(repo, attempt):
     repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
     repo.write({"calc.py": "# mine\n"})
-    assert undo(attempt(write("build.ps1"), FIX)) == 0 and repo.read("calc.py") == "# mine\n"
+    assert undo(attempt(write("build.ps1"), FIX)).returncode == 0
+    assert repo.read("calc.py") == "# mine\n"
 
 
 @pytest.mark.parametrize(
@@ -216,11 +242,11 @@ def test_an_edited_file_comes_back_without_gits_conversions(repo, attempt, attri
     file = repo.path / "sub/run.bat"
     repo.commit({"sub/run.bat": text.decode()})
     result = attempt(edit("a", "x", "run.bat"), workspace=file.parent)
-    assert undo(result) == 0 and file.read_bytes() == text
+    assert undo(result).returncode == 0 and file.read_bytes() == text
 
 
 def test_the_editors_copy_never_beats_the_state_before_a_command(repo, attempt):
-    assert undo(attempt(bash("sed -i s/-/*/ calc.py"), edit("*", "+"))) == 0
+    assert undo(attempt(bash("sed -i s/-/*/ calc.py"), edit("*", "+"))).returncode == 0
     assert repo.read("calc.py") == BUGGY
 
 
@@ -228,12 +254,12 @@ def test_a_script_that_a_command_made_is_not_the_users(repo, attempt):
     draft = [bash("echo 'x = 1' > repro.py"), edit("1", "2", "repro.py")]
     result = attempt(*draft, bash("rm repro.py"))
     assert (result.ok, result.changed, result.undo) == (False, [], "")
-    assert undo(attempt(*draft, FIX)) == 0 and repo.read("repro.py") == "x = 2\n"
+    assert undo(attempt(*draft, FIX)).returncode == 0 and repo.read("repro.py") == "x = 2\n"
 
 
 def test_an_ignored_file_comes_back_even_if_gitignore_was_rewritten(repo, attempt):
     repo.write({".gitignore": ".env\n", ".env": "PORT=80\n"})
-    assert undo(attempt(write(".gitignore", ""), edit("80", "81", ".env"))) == 0
+    assert undo(attempt(write(".gitignore", ""), edit("80", "81", ".env"))).returncode == 0
     assert repo.read(".env") == "PORT=80\n"
 
 
@@ -248,3 +274,19 @@ def test_scratch_files_are_kept_even_if_the_disk_is_full(repo, tmp_path, attempt
     repo.write({"my.db": "rows"})
     attempt(bash("mv my.db $TMPDIR"), fill_the_disk)
     assert [file.read_text() for file in (tmp_path / "tmp").rglob("my.db")] == ["rows"]
+
+
+@pytest.mark.parametrize("target", ["new", "$PWD/new"])
+def test_a_folder_that_has_become_a_link_costs_only_its_own_files(repo, attempt, target):
+    repo.commit({"lib/a.txt": "1\n"})
+    done = undo(attempt(FIX, bash(f"mv lib new; ln -s {target} lib; echo 2 > new/a.txt")))
+    assert done.returncode == 1 and "lib/a.txt" in done.stderr
+    assert (repo.read("calc.py"), repo.read("new/a.txt")) == (BUGGY, "2\n")
+
+
+def test_a_file_that_git_cannot_write_out_costs_only_its_own_undo(repo, attempt):
+    for name, value in [("clean", "cat"), ("smudge", "false"), ("required", "true")]:
+        repo.git("config", f"filter.odd.{name}", value)
+    repo.commit({".gitattributes": "*.odd filter=odd\n", "a.odd": "a - b\n"})
+    done = undo(attempt(bash("git ls-files | xargs sed -i 's/a - b/a + b/'")))
+    assert done.returncode == 1 and "a.odd" in done.stderr and repo.read("calc.py") == BUGGY

@@ -107,3 +107,21 @@ def test_new_source_is_not_deleted_because_git_failed_to_take_another_file(repo,
     repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
     attempt(FIX, bash("echo 'X = 1' > helper.py; echo no-utf-16 > build.ps1"))
     assert (repo.read("calc.py"), repo.read("helper.py")) == (FIXED, "X = 1\n")
+
+
+@pytest.mark.parametrize(("first", "left"), [([FIX], FIXED), ([], BUGGY)])
+def test_a_broken_file_does_not_cost_a_later_fix_in_another(repo, attempt, first, left):
+    repo.commit({"total.py": "x = 1\n"})
+    assert attempt(*first, BREAK, bash("echo 'x = 2' > total.py"), STOP).ok
+    assert (repo.read("calc.py"), repo.read("total.py")) == (left, "x = 2\n")
+
+
+def test_an_undone_fix_comes_back_beside_a_broken_file(repo, attempt):
+    repo.commit({"total.py": ""})
+    assert attempt(FIX, REVERT, bash("echo '(' > total.py"), STOP).changed == ["calc.py"]
+
+
+def test_an_ignored_file_that_a_command_rebuilds_is_left_alone(repo, attempt):
+    repo.commit({".gitignore": "*.so\n", "ext.so": "old"})
+    assert attempt(FIX, bash("echo new > ext.so")).changed == ["calc.py"]
+    assert repo.read("ext.so") == "new\n"

@@ -111,6 +111,7 @@ def test_even_a_failed_edit_opens_bash_again(server, attempt, after):
     edit_and_check = Say(calls=edit("not there", "x").calls + bash("echo checked").calls)
     attempt(*reading(12), after(400, bash("ls")), edit_and_check, FIX)
     assert "checked" in server.told(14) and "calc.py" not in server.told(13)
+    assert "edit tool" in server.told(13)
 
 
 def test_commands_are_told_of_two_cores(server, attempt):
@@ -122,3 +123,14 @@ def test_the_model_reads_the_same_tools_as_in_the_everyday_mode(server, attempt)
     attempt(FIX)
     attempt(source_only=False)
     assert server.requests[0]["tools"] == server.requests[-1]["tools"]
+
+
+def test_a_refused_search_is_quoted(server, attempt):
+    attempt(bash("exit 7; grep -n 'pip download' setup.py"), FIX)
+    assert "pip download" in server.told(1) and "setup.py" not in server.told(1)
+
+
+def test_a_script_in_the_scratch_folder_imports_the_workspace(server, attempt):
+    script = "echo 'import calc; print(calc.add(2, 3))' > $TMPDIR/r.py; python -B $TMPDIR/r.py"
+    attempt(FIX, bash(script))
+    assert server.told(2).startswith("5\n")

@@ -131,7 +131,7 @@ def test_nothing_stays_staged(server, attempt):
     assert "+    return a + b" in server.told(2)
 
 
-def test_the_stand_in_outlives_a_sweep_of_the_temporary_folder(tmp_path, repo, attempt):
+def test_the_throwaway_git_outlives_a_sweep_of_the_temporary_folder(tmp_path, repo, attempt):
     result = attempt(FIX, bash(f"rm -rf {tmp_path}/tmp/*"), bash("git stash"))
     assert result.changed == ["calc.py"] and repo.read("calc.py") == FIXED
 
