@@ -1340,7 +1340,7 @@ GIT_PREAMBLE = r"""
 # Options before the command, such as `-C FOLDER`, decide which repository it means.
 while [[ $1 == -* ]]; do
   case $1 in
-    -C) CDPATH= cd -P -- "$2" || exit; shift ;;
+    -C) CDPATH='' cd -P -- "$2" || exit; shift ;;
     -c | --git-dir | --work-tree) options+=("$1" "$2"); shift ;;
     *) options+=("$1") ;;
   esac
@@ -2367,7 +2367,8 @@ if [[ $git_dir == "$("$real_git" -C "$top" rev-parse --absolute-git-dir)" ]]; th
   options=(--work-tree "$top" "${options[@]}" --git-dir "$git_dir")
   # Ours has no name for a later commit, but could still find one by its id. So for each
   # word of hex digits, `rev-list` is asked for a commit that it reaches and no name does.
-  for id in $(grep -owE '[0-9a-f]{6,}' <<<"$*"); do
+  ids=$(grep -owE '[0-9a-f]{6,}' <<<"$*")
+  for id in $ids; do
     [[ $(git rev-list -1 "$id" --not --all -- 2>/dev/null) ]] && refuse "Only the past is in view."
   done
 
