@@ -52,13 +52,11 @@ EARLY_NOTE = "No tool was called. If the task needs one, call it now. If not, an
 
 
 def react(messages: list[Json], tools: Iterable[Tool]) -> str:
-    """Add to the messages until the model answers the last of them, and return that answer.
-
-    It needs the clock that `solve` starts.
-    """
+    """Add to the messages until the model answers the last of them, and return that answer."""
     table = {tool.__name__: tool for tool in tools}
     # A small model often only says what it would do. So a first reply with no call goes back.
     may_answer = False
+    answers: list[str] = []  # The first may be right after all, and the second only "as I said".
     while True:
         reply, is_cut = think(messages, table.values())
         messages.append(reply)
@@ -67,17 +65,24 @@ def react(messages: list[Json], tools: Iterable[Tool]) -> str:
             # refuses every later request once the history holds a broken one.
             reply.pop("tool_calls", None)
             reply["content"] += "[cut off]"
-            messages.append({"role": "user", "content": CUT_NOTE})
+            tell(messages, "user", CUT_NOTE)
         elif "tool_calls" in reply:
+            answers = []
             for call in reply["tool_calls"]:
                 result = f"{act(call['function'], table)}\n[{seconds_left():.0f} s left]"
-                messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-                show(result)
-        elif may_answer:
-            return str(reply["content"]).strip()
+                tell(messages, "tool", result, tool_call_id=call["id"])
         else:
-            messages.append({"role": "user", "content": EARLY_NOTE})
+            answers.append(reply["content"].strip())
+            if may_answer:
+                return "\n\n".join(dict.fromkeys(answers))  # A repeated answer stands once.
+            tell(messages, "user", EARLY_NOTE)
         may_answer = True
+
+
+def tell(messages: list[Json], role: str, content: str, **fields: str) -> None:
+    """Whatever the model is told, the user is shown."""
+    messages.append({"role": role, "content": content, **fields})
+    show(content)
 
 
 def trim(messages: list[Json]) -> None:
@@ -112,8 +117,7 @@ def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            is_first_request = len(messages) == 2
-            if is_first_request and failures == FIRST_TRIES:
+            if failures == FIRST_TRIES and all(m["role"] != "assistant" for m in messages):
                 raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
             time.sleep(min(2**failures / 4, 30))
@@ -132,7 +136,7 @@ def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
             return read_reply(response)
         response.read()
     status = response.status_code
-    words = f"HTTP {status}: {' '.join(response.text.split())[:300]}"
+    words = f"HTTP {status}: {' '.join(hide_key(response.text).split())[:300]}"
     if status == 413 or (status == 400 and ("context" in words or "too long" in words)):
         trim(messages)
         raise TryAgain(f"the history was shortened after {words}")
@@ -165,8 +169,8 @@ def read_reply(response: httpx.Response) -> tuple[Json, bool]:
             add_piece(reply, choice.get("delta") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     show("")
-    if finish_reason in ("", "error", "aborted", "insufficient_system_resource"):
-        raise TryAgain("the reply broke off")
+    if re.search("^$|error|abort|interrupt|insufficient|content_filter", finish_reason):
+        raise TryAgain(f"the reply broke off ({finish_reason or 'no finish reason'})")
     for call in reply.get("tool_calls", []):  # A tool without parameters may get no arguments.
         call["function"]["arguments"] = call["function"]["arguments"] or "{}"
     return reply, finish_reason == "length" or not is_whole(reply)
@@ -216,6 +220,7 @@ def add_piece(reply: Json, delta: Json) -> None:
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
 KEPT = 8_000  # This many characters are kept of each end of a result. Every later turn pays for it.
+KEY_MASK = f"HIDDEN_KEY_{os.urandom(4).hex()}"  # The random part keeps it out of honest text.
 
 
 def schema_of(tool: Tool) -> Json:
@@ -229,24 +234,31 @@ def schema_of(tool: Tool) -> Json:
 def act(function: Json, table: dict[str, Tool]) -> str:
     """Run one call, which has a `name`, and `arguments` as JSON text."""
     show(f"> {function['name']} {function['arguments']}")
+    if KEY_MASK in function["arguments"]:  # In a file it would take the real key's place.
+        return f"Not run: {KEY_MASK} only stands for a secret. Leave that alone."
     try:
-        tool = table[function["name"]]
-        text = str(tool(**json.loads(function["arguments"])))
+        text = str(table[function["name"]](**json.loads(function["arguments"])))
     except Exception as error:  # The model reads its own mistake, and tries something else.
         text = f"{type(error).__name__}: {error} (the tools are {', '.join(table)})"
+    text = hide_key(text)
     # Cure for `flood`: a long result loses its middle, since a command's verdict is at its end.
     return text if len(text) <= 2 * KEPT else f"{text[:KEPT]}\n[... left out ...]\n{text[-KEPT:]}"
+
+
+def hide_key(text: str, mask: str = KEY_MASK) -> str:
+    """`cat .env` must not send the key to the model. One such as "ollama" is just a word."""
+    key = os.getenv("OPENAI_API_KEY", "").strip()
+    return text.replace(key, mask) if len(key) >= 8 and not key.isalpha() else text
 
 
 def bash(command: str) -> str:
     """Run a command in a fresh shell, for up to 60 s. Its background jobs end with it."""
     # Cure for `hang`: a command has no keyboard to wait for, and it has a time-out. It gets a
     # session of its own, so that one signal reaches the programs that it has started as well.
-    left, _ = signal.getitimer(signal.ITIMER_REAL)  # Outside a run it is 0.
-    timeout = min(60, left / 2) if left else 60  # The model needs time to try another command.
+    timeout = min(60, seconds_left() / 2)  # The model needs time to try another command.
     process = subprocess.Popen(
         ["bash", "-c", command],
-        env={name: value for name, value in os.environ.items() if name != "OPENAI_API_KEY"},
+        env={n: hide_key(v, mask="") for n, v in os.environ.items() if n != "OPENAI_API_KEY"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -277,9 +289,10 @@ def edit(file_path: str, old_string: str, new_string: str) -> str:
     """Replace old_string, which must be in the file exactly once, with new_string."""
     file = Path(file_path)
     data = file.read_bytes()  # As bytes, the rest of the file stays as it is.
+    if not new_string.isascii():
+        data.decode()  # This refuses a file in another encoding, which must not get UTF-8 as well.
     # The model cannot see line ends. So its own match either kind, and new ones follow the file's.
-    old_lines = old_string.encode().split(b"\n")
-    pattern = rb"\r?\n".join(map(re.escape, old_lines))
+    pattern = rb"\r?\n".join(map(re.escape, old_string.encode().split(b"\n")))
     parts = re.split(pattern, data)
     if len(parts) != 2:
         raise ValueError(f"old_string is in the file {len(parts) - 1} times; read it, and copy")
@@ -310,7 +323,7 @@ def solve(task: str, tools: Iterable[Tool] = (bash, edit), seconds: float = 600)
     names = sorted(name for name in os.listdir() if not name.startswith("."))[:50]
     task += f"\n\nThe current folder holds: {', '.join(names)}"
     messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": task}]
-    old_handler = signal.signal(signal.SIGALRM, lambda *_: seconds_left())
+    old_handler = signal.signal(signal.SIGALRM, seconds_left)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         return react(messages, tools)
@@ -319,11 +332,12 @@ def solve(task: str, tools: Iterable[Tool] = (bash, edit), seconds: float = 600)
         signal.signal(signal.SIGALRM, old_handler)
 
 
-def seconds_left() -> float:
+def seconds_left(*_: object) -> float:
     """Raise once the time is up. The alarm calls this, and so does the loop after each call."""
-    if left := signal.getitimer(signal.ITIMER_REAL)[0]:
-        return left
-    raise AgentError("The time is up.")
+    left, _interval = signal.getitimer(signal.ITIMER_REAL)
+    if not left and signal.getsignal(signal.SIGALRM) is seconds_left:
+        raise AgentError("The time is up.")
+    return left or 600  # Outside `solve` there is no clock.
 
 
 # ==== Command line ================================================================================

@@ -69,8 +69,9 @@ def test_whole_calls_under_one_index_stay_apart(server, small, folder):
 )
 def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, folder, reply):
     server.play(reply, bash("touch whole"))
-    assert small().returncode == 0 and [file.name for file in folder.iterdir()] == ["whole"]
-    assert "cut off" in server.told(1)
+    done = small()
+    assert done.returncode == 0 and [file.name for file in folder.iterdir()] == ["whole"]
+    assert server.told(1) in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,9 @@ def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, fold
         Raw(body=b"data: {broken\n\n"),
         Say("Half", finish=None),
         Say("Half", finish="insufficient_system_resource"),
+        Say("Half", finish="abort"),
+        Say("Half", finish="server_interrupted"),
+        Say("Half", finish="content_filter"),
     ],
 )
 def test_a_failed_request_is_sent_again_as_it_was(server, small, failure):
@@ -197,8 +201,32 @@ def test_a_small_model_gets_the_file_names_and_one_send_back(server, small, fold
     server.play("I would edit it.", edit("Helo", "Hello", "greeting.py"), "Fixed.")
     assert small().stdout == "Fixed.\n" and (folder / "greeting.py").read_text() == "Hello"
     assert "greeting.py" in server.told(0)
-    server.play("It is 4.", "Still 4.")
-    assert small().stdout == "Still 4.\n"
+
+
+@pytest.mark.parametrize("second", ["As I said.", "It is 4."])
+def test_an_answer_that_was_sent_back_is_printed_once_and_the_note_is_shown(server, small, second):
+    server.play("It is 4.", second)
+    done = small()
+    assert done.stdout.count("It is 4.") == 1 and server.told(1) in done.stderr
+
+
+def test_the_key_reaches_neither_the_model_nor_a_command_and_is_not_overwritten(
+    server, small, folder, monkeypatch
+):
+    def write_back(request):
+        return bash(f"echo {server.told(1).split()[0]} > .env")
+
+    monkeypatch.setenv("DEEPSEEK_API_KEY", KEY)
+    (folder / ".env").write_text(f"KEY={KEY}\n")
+    server.play(bash("cat .env; env > env.txt"), write_back)
+    assert KEY not in small().stderr + json.dumps(server.requests)
+    assert KEY in (folder / ".env").read_text() and KEY not in (folder / "env.txt").read_text()
+
+
+def test_edit_puts_no_utf_8_into_another_encoding(server, small, folder):
+    (folder / "menu").write_text("café, tea", "latin-1")
+    server.play(edit("tea", "thé", "menu"))
+    assert small().returncode == 0 and (folder / "menu").read_text("latin-1") == "café, tea"
 
 
 def test_options_are_json_or_text_and_null_leaves_one_out(server, small):
@@ -290,3 +318,14 @@ def test_an_edit_that_fails_halfway_loses_nothing(server, copy, folder):
     server.play(edit("old", "#" * 50_000, "file"))
     run(copy, "--task", "Go", cwd=folder, preexec_fn=fill_the_disk)
     assert "OSError" in server.told(1) and (folder / "file").read_text() == "old, and my work"
+
+
+def test_think_and_react_work_without_solve(server, importer):
+    lines = """
+from small_agent import react, think
+
+hello = {"role": "user", "content": "Hello"}
+print(think([hello])[0]["content"], react([hello], [bash]))
+"""
+    server.play("Hi.", bash("true"), "Finished.")
+    assert importer(lines) == "Hi. Finished.\n"
