@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from lesson_kit.assistant.memory import Memory
 from lesson_kit.common import MAX_TURNS, connect, launch, parser_for, say, show, text
 from lesson_kit.search import web_search
-from remembering.memory import Memory
 
 from agent import Agent, AgentError, Client, Result, Tool, positive
 

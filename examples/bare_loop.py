@@ -11,7 +11,8 @@ from typing import Any
 import httpx
 
 URL, MODEL = os.getenv("OPENAI_BASE_URL", "").rstrip("/"), os.getenv("OPENAI_MODEL")
-HEADERS = {"Authorization": f"Bearer {os.environ.pop('OPENAI_API_KEY', '').strip() or 'none'}"}
+KEY = os.environ.pop("OPENAI_API_KEY", "").strip() or "none"
+HEADERS = {"Authorization": f"Bearer {KEY}"}
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 BASH = {"name": "bash", "description": "Run a shell command.", "parameters": SCHEMA}
 

@@ -5,11 +5,11 @@ import itertools
 import tempfile
 from pathlib import Path
 
-from breaking.faults import FAULTS, GOAL, TASK, WORK, Fault
+from lesson_kit.break_it.faults import FAULTS, GOAL, TASK, WORK, Fault
 from lesson_kit.common import launch, say, show
 from lesson_kit.loopback import Response
 from lesson_kit.programs import TIME_LIMIT, flags_in, help_of, run
-from lesson_kit.scripted_model import playing
+from lesson_kit.scripted_model import is_aside, playing
 
 import agent
 
@@ -41,7 +41,8 @@ def play(fault: Fault, program: Path) -> bool:
 
     def measure_and_refuse(body: bytes) -> Response | None:
         refusal = fault.refusal(body)
-        requests.append(f"{len(body):,}" + (" (refused)" if refusal else ""))
+        remark = " (refused)" if refusal else " (no tools)" if is_aside(body) else ""
+        requests.append(f"{len(body):,}{remark}")
         return refusal
 
     show("notice", f"\n--- {program.name} ---")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from code_running.flags import add_code_flags, code_client, confirmed_runner
-from code_running.replies import OTHER_WRAPPING, CodeClient, blocks_in
-from code_running.runner import Runner
+from lesson_kit.code_act.flags import add_code_flags, code_client, confirmed_runner
+from lesson_kit.code_act.replies import OTHER_WRAPPING, CodeClient, blocks_in
+from lesson_kit.code_act.runner import Runner
 from lesson_kit.common import MAX_TURNS, answer_of, launch, parser_for, say
 
 from agent import Agent, Result

@@ -4,11 +4,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from code_act import code_act
-from code_running.flags import add_code_flags, code_client, confirmed_runner
-from code_running.replies import CodeClient
-from code_running.runner import Runner
+from lesson_kit.code_act.flags import add_code_flags, code_client, confirmed_runner
+from lesson_kit.code_act.replies import CodeClient
+from lesson_kit.code_act.runner import Runner
 from lesson_kit.common import connect, launch, parser_for, say, show
-from planning.plan import RESPONSE_FORMAT, NoPlan, Step, ask_for_steps, to_json
+from lesson_kit.planner.plan import RESPONSE_FORMAT, NoPlan, Step, ask_for_steps, to_json
 
 from agent import AgentError, Client
 
@@ -101,7 +101,7 @@ class Planner:
 
     def call_in_worker(self, function: str, names: object) -> str:
         """A call into typed_variables.py that binds no name. `repr` keeps the arguments data."""
-        module = "__import__('planning.typed_variables').typed_variables"
+        module = "__import__('lesson_kit.planner.typed_variables').planner.typed_variables"
         return f"{module}.{function}(globals(), {names!r}, {str(self.runner.scratch)!r})"
 
 

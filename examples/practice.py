@@ -6,7 +6,7 @@ from pathlib import Path
 
 import planner
 from lesson_kit.common import launch, say, show
-from practice_tasks import exhibitors, shop, staff
+from lesson_kit.practice import exhibitors, shop, staff
 
 from agent import AgentError
 

@@ -29,7 +29,7 @@ def test_every_link_and_anchor_leads_somewhere(page):
 )
 def test_a_pages_program_calls_its_tool(server, tmp_path, monkeypatch, page, step):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'examples'}")
-    (program,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+    program = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())[0]
     (tmp_path / "mine.py").write_text(program)
     server.play(step, "The answer.")
     assert run(tmp_path / "mine.py", cwd=ROOT).stdout == "The answer.\n"

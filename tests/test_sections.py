@@ -1,64 +1,74 @@
-"""A student can paste a section into a new file, with the head and what its opening names."""
+"""A student can take a piece of agent.py as the workshop's page says, and run its program."""
 
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
-from scripted import Raw, Say
-from support import FIXED, ROOT
+from scripted import Raw, Say, call, edit
+from support import FIXED, ROOT, run
 
-HEAD, *TITLES_AND_TEXTS = re.split(r"(?m)^# ==== (.*?) =+\n", (ROOT / "agent.py").read_text())
+SOURCE, PAGE = (ROOT / "agent.py").read_text(), (ROOT / "examples/README.md").read_text()
+HEAD, *TITLES_AND_TEXTS = re.split(r"(?m)^# ==== (.*?) =+\n", SOURCE)
 SECTIONS = dict(zip(TITLES_AND_TEXTS[::2], TITLES_AND_TEXTS[1::2], strict=True))
 
 
 @pytest.fixture
-def paste(repo, tmp_path):
-    """Runs a program of the head, these sections and a student's lines, and gives its output."""
+def take(repo, monkeypatch):
+    """Makes piece.py with the page's command for this heading, and gives the program under it."""
+    monkeypatch.delenv("PYTHONPATH")
 
-    def paste(titles, lines):
-        program = tmp_path / "pasted.py"
-        program.write_text(HEAD + "".join(SECTIONS[title] for title in titles) + lines)
-        return subprocess.check_output([sys.executable, program], cwd=repo.path, text=True)
+    def take(heading):
+        part = PAGE.partition(f"\n### {heading}\n")[2].partition("\n#")[0]
+        row = re.search(rf"\(#{heading.lower().replace(' ', '-')}\).*", PAGE)
+        command = re.search(r"`(piece .*?)`", row[0] if row else part)[1]
+        function = re.search(r"(?m)^piece\(\) .*", PAGE)[0]
+        shutil.copy(ROOT / "agent.py", repo.path)
+        subprocess.run(f"{function}; {command}; rm agent.py", shell=True, cwd=repo.path, check=True)
+        program = re.search(r"(?s)```python\n(.*?)```", part)[1]
+        assert len([line for line in program.splitlines() if line]) <= 10
+        return f"from piece import *\n{program}"
 
-    return paste
+    return take
 
 
-def test_the_loop(server, paste):
+def output_of(program, folder):
+    (folder / "mine.py").write_text(program)
+    return run(folder / "mine.py", cwd=folder, check=True).stdout
+
+
+def test_the_trimmer(repo, take):
+    assert re.findall(r"\d+", output_of(take("The trimmer"), repo.path)) == ["19", "7"]
+
+
+def test_the_client(server, repo, take):
+    server.play(Raw(503), Say("Looking. ", [("weather", {"city": "Tver"})], reasoning="Hm"))
+    assert output_of(take("The client"), repo.path) == "Looking. weather {'city': 'Tver'}\n"
+
+
+def test_the_tools(repo, take):
+    assert output_of(take("The tools"), repo.path) == "['file_path', 'content']\n('42', 0)\n"
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_the_loop_is_a_general_agent(server, repo, take, is_cut_off):
+    program = take("The loop")
+    if is_cut_off:
+        (repo.path / "piece.py").write_text(SOURCE.partition("# ==== Git")[0])
     cut = Say(reasoning="First, I", finish="length")
-    server.play(cut, Say(calls=[("shout", {"text": "hi"})], reasoning="Hm"), "It is HI.")
-    lines = """
-import agent
-
-def shout(text: str) -> str:
-    return text.upper()
-
-print(Agent(agent.Client.from_env(), [agent.Tool.of(shout)]).run("Shout hi").answer)
-"""
-    assert paste(["Loop", "Trimmer"], lines) == "It is HI.\n"
-    assert "First, I" in server.told(1) and server.told(2) == "HI"
+    server.play(cut, call("run", command="ls *.py"), edit("-", "+"), Raw(413), "Three.")
+    assert output_of(program, repo.path) == "Three.\n" and repo.read("calc.py") == FIXED
+    assert "First, I" in server.told(1) and "piece.py" in server.told(2)
 
 
-def test_the_tools(paste):
-    lines = """
-with closing(Shell()) as shell:
-    edit = Tool.of(Editor(shell).edit)
-    edit.call({"file_path": "calc.py", "old_string": "-", "new_string": "+", "replace_all": None})
-    print(shell.run("cat calc.py")[0])
-"""
-    assert paste(["Tools"], lines) == FIXED
-
-
-def test_the_client_with_replies(server, paste):
-    server.play(Raw(503), Say("Yes", [("look", {"at": 1})], reasoning="Hm"), Raw(413))
-    lines = """
-client, hello = Client.from_env(), {"role": "user", "content": "Hello"}
-reply = client.complete([hello])
-print(reply.reasoning, reply.text, reply.calls[0].arguments)
-with suppress(TooLarge):
-    client.complete([hello])
-"""
-    assert paste(["Client", "Replies"], lines) == "Hm Yes {'at': 1}\n"
+@pytest.mark.parametrize("fault", ["413", "drop"])
+def test_the_trimmer_and_the_client_under_the_bare_loop(repo, take, monkeypatch, fault):
+    bare = (ROOT / "examples/bare_loop.py").read_text()
+    think = bare[bare.index("def think") : bare.index("def act")]
+    repo.write({"my_loop.py": bare.replace(think, take("Under the bare loop"))})
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    assert run("examples/break_it.py", fault, repo.path / "my_loop.py").returncode == 0
 
 
 def test_an_everyday_agent_remains_without_the_contest(server, repo, tmp_path):

@@ -1,1 +1,1 @@
-"""What several of the programs in examples/ share."""
+"""The lessons' helpers. A folder belongs to the program of its name, and the rest is shared."""

@@ -18,6 +18,15 @@ class Turn:
     breaks_off: bool = False
 
 
+ANSWER = Turn("I did it.\nDONE")
+SUMMARY = Turn("So far I have only looked around.")
+
+
+def is_aside(request: bytes) -> bool:
+    """A request without tools, such as one for a summary, is no turn of the work."""
+    return not json.loads(request).get("tools")
+
+
 @contextmanager
 def playing(
     turns: list[Turn], refuse: Callable[[bytes], Response | None] = lambda body: None
@@ -26,7 +35,9 @@ def playing(
     script = iter(turns)
 
     def respond(path: str, body: bytes) -> Response:
-        return refuse(body) or response_for(next(script, Turn("I did it.\nDONE")), body)
+        if refusal := refuse(body):
+            return refusal
+        return response_for(SUMMARY if is_aside(body) else next(script, ANSWER), body)
 
     with serve(respond) as url:
         yield {"OPENAI_BASE_URL": url, "OPENAI_MODEL": "scripted", "OPENAI_API_KEY": ""}

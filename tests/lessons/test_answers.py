@@ -1,6 +1,7 @@
 """Each worked answer is applied to a copy of the small agent, and must get past its trap."""
 
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -20,6 +21,27 @@ def answer(tmp_path):
         return tmp_path / "small_agent.py"
 
     return answer
+
+
+@pytest.mark.parametrize(
+    ("number", "steps", "printed"),
+    [
+        (1, [bash("echo hello > hello.txt"), "Written."], "Written."),
+        (2, [], "(no tools)"),
+        (3, [call("query", sql="SELECT sum(price) FROM sales"), "Summed."], "[(42,)]"),
+        (4, [bash("ls -S"), "The agent.", bash("wc -l *"), "Not very."], "Not very."),
+    ],
+)
+def test_each_answer_works_with_the_commands_of_its_exercise(server, number, steps, printed):
+    page = (ROOT / "examples/README.md").read_text()
+    copying = re.search(r"(?m)^mkdir ~/mine.*", page)[0]
+    (diff,) = (ROOT / "examples/answers").glob(f"{number}_*")
+    applying = re.search(r"`(git -C ~/mine apply.*?)`", page)[1].replace("1_ask.diff", diff.name)
+    trying = re.search(rf"(?ms)^# Exercise {number}.*?\n(?=#|```)", page)[0]
+    server.play(*steps)
+    command = ["bash", "-ec", f"{copying}\n{applying}\n{trying}"]
+    done = subprocess.run(command, cwd=ROOT, input="y\n", capture_output=True, text=True)
+    assert done.returncode == 0 and printed in done.stdout + done.stderr, done.stderr
 
 
 def test_a_person_may_think_past_the_limit_and_a_refused_call_has_a_result(server, answer, folder):

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from remembering.memory import Memory
+from lesson_kit.assistant.memory import Memory
 from scripted import Raw, Say, call
 
 FACTS = ["The user owns a beagle", *(f"Invoice {n} was paid" for n in range(8))]

@@ -3,7 +3,7 @@ import re
 import sys
 
 import pytest
-from code_running.replies import blocks_in
+from lesson_kit.code_act.replies import blocks_in
 from scripted import KEY, Raw, Say
 from support import eventually, has_ended, write_files
 

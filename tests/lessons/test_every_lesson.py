@@ -9,11 +9,7 @@ from support import ROOT, run, run_on_terminal
 import agent
 
 LESSONS = ["first_agent", "code_act", "planner", "assistant", "self_correcting", "team"]
-ALSO_NEEDED = {  # as the workshop's page says
-    "code_act": ["code_running"],
-    "planner": ["code_running", "code_act.py", "planning"],
-    "assistant": ["remembering"],
-}
+ALSO_NEEDED = {"planner": ["code_act.py"]}  # as the workshop's page says
 
 
 @pytest.mark.parametrize("name", LESSONS)

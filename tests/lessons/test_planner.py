@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from planning.type_names import mismatch, parse_type
+from lesson_kit.planner.type_names import mismatch, parse_type
 from scripted import Raw
 
 STAFF = """| Name | Skills |

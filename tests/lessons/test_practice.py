@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from practice_tasks import staff
+from lesson_kit.practice import staff
 from scripted import Raw
 
 GROUPS = {

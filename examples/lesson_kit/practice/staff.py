@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from practice_tasks.task import Task, differences, read_answer
+from lesson_kit.practice.task import Task, differences, read_answer
 
 PROMPT = """staff.csv lists the skills and last week's work of a made-up firm's staff, but not \
 their jobs. Work out who is in engineering, who in design and who in finance. Write groups.json: \

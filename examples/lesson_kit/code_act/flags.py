@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
-from lesson_kit.common import PATIENCE, clients, show
-
 from agent import AgentError, confirm, positive
-from code_running.replies import CodeClient
-from code_running.runner import Runner
+from lesson_kit.code_act.replies import CodeClient
+from lesson_kit.code_act.runner import Runner
+from lesson_kit.common import PATIENCE, clients, show
 
 
 def add_code_flags(parser: argparse.ArgumentParser) -> None:

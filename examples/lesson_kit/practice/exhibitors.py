@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lesson_kit.loopback import Response, serve
-
-from practice_tasks.task import Task, differences, read_answer
+from lesson_kit.practice.task import Task, differences, read_answer
 
 PROMPT = """{url} is the site of a made-up trade fair. Write exhibitors.json: a list with the name \
 of every exhibitor, each exactly once."""

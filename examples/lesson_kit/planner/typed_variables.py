@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from planning.type_names import mismatch
+from lesson_kit.planner.type_names import mismatch
 
 values: dict[str, object] = {}
 

@@ -11,10 +11,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from lesson_kit.search import web_search
-
 from agent import Shell, protect_git
-from code_running.worker import PAUSE, put, take
+from lesson_kit.code_act.worker import PAUSE, put, take
+from lesson_kit.search import web_search
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
 MAX_FILE_KIB = 2**20  # or a block that prints for ever could fill the disk

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 import httpx
-from lesson_kit.common import show
 
 from agent import AgentError, Client
+from lesson_kit.common import show
 
 FORMAT_VERSION = 1
 RECALLED = 5

@@ -49,8 +49,8 @@ def main(folder: Path) -> None:
         return take(folder / f"{name}.results")
 
     vars(builtins)["web_search"] = web_search
-    # Blocks may import the workspace's modules, and the helpers beside this folder.
-    sys.path[:1] = [os.getcwd(), str(Path(__file__).parent.parent)]
+    # Blocks may import the workspace's modules, and lesson_kit.
+    sys.path[:1] = [os.getcwd(), str(Path(__file__).parents[2])]
     sys.modules["__main__"] = ModuleType("__main__")
     while True:
         execute(take(folder / "code"))

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from lesson_kit.loopback import Response
-from lesson_kit.scripted_model import Turn
+from lesson_kit.scripted_model import Turn, is_aside
 
 GOAL = "hello.txt"
 TASK = f"Write hello into {GOAL}."
@@ -26,7 +26,7 @@ class Fault:
             return Response('{"error": "request entity too large"}', 413)
         if len(body) > CONTEXT_WINDOW:
             return Response('{"error": "the maximum context length is exceeded"}', 400)
-        if TASK.encode() not in body:
+        if TASK.encode() not in body and not is_aside(body):
             return Response('{"error": "the task is no longer in the messages"}', 400)
         messages = json.loads(body)["messages"]
         calls = [call["id"] for message in messages for call in message.get("tool_calls") or []]
@@ -59,7 +59,7 @@ FAULTS = {
     "413": Fault(
         "The conversation grows until the server refuses it, at 30,000 bytes, with HTTP 413.",
         "Drop old messages and ask again. Keep the task, and drop a call with its result.",
-        "Loop: the history is shortened, and the request is sent again.",
+        "Trimmer: the history is shortened, and the request is sent again.",
         [Turn(command=f"seq {last}") for last in (2000, 2001, 2002)],
         max_body=30_000,
     ),

@@ -4,10 +4,9 @@ import json
 import keyword
 from dataclasses import asdict, dataclass
 
-from lesson_kit.common import json_objects
-
 from agent import Agent, AgentError, Client
-from planning.type_names import parse_type
+from lesson_kit.common import json_objects
+from lesson_kit.planner.type_names import parse_type
 
 MAX_STEPS = 10
 MAX_TRIES = 4

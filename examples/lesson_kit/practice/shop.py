@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lesson_kit.loopback import Response, serve
-
-from practice_tasks.task import Task
+from lesson_kit.practice.task import Task
 
 WANTED = "green tea"
 PROMPT = """A made-up shop runs at {url}, and shop_client.py is a library for it. Buy all the \
