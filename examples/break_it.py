@@ -9,7 +9,7 @@ from lesson_kit.break_it.faults import FAULTS, GOAL, TASK, WORK, Fault
 from lesson_kit.common import launch, say, show
 from lesson_kit.loopback import Response
 from lesson_kit.programs import TIME_LIMIT, flags_in, help_of, run
-from lesson_kit.scripted_model import is_aside, playing
+from lesson_kit.scripted_model import SUMMARY, is_aside, playing
 
 import agent
 
@@ -41,8 +41,12 @@ def play(fault: Fault, program: Path) -> bool:
 
     def measure_and_refuse(body: bytes) -> Response | None:
         refusal = fault.refusal(body)
-        remark = " (refused)" if refusal else " (no tools)" if is_aside(body) else ""
-        requests.append(f"{len(body):,}{remark}")
+        remarks = {
+            " (refused)": refusal,
+            " (asks for a summary)": is_aside(body),
+            " (holds the summary)": SUMMARY.text.encode() in body,
+        }
+        requests.append(f"{len(body):,}" + "".join(text for text in remarks if remarks[text]))
         return refusal
 
     show("notice", f"\n--- {program.name} ---")

@@ -27,7 +27,7 @@ def answer(tmp_path):
     ("number", "steps", "printed"),
     [
         (1, [bash("echo hello > hello.txt"), "Written."], "Written."),
-        (2, [], "(no tools)"),
+        (2, [], "(holds the summary)"),
         (3, [call("query", sql="SELECT sum(price) FROM sales"), "Summed."], "[(42,)]"),
         (4, [bash("ls -S"), "The agent.", bash("wc -l *"), "Not very."], "Not very."),
     ],
