@@ -148,7 +148,7 @@ class Agent:
     messages: Messages = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._refusals = 0  # how often the client has raised `Refused`
+        self._has_withheld = False  # whether that was our cure for the last `Refused`
         if self.system and not self.messages:
             self._add("system", self.system)
 
@@ -224,8 +224,8 @@ class Agent:
         Or the history is too large after all. So we try each cure in turn.
         """
         last_turn = turns_of(self.messages)[-1]
-        self._refusals += 1
-        if self._refusals % 2 == 1:
+        self._has_withheld = not self._has_withheld
+        if self._has_withheld:
             self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
             for message in last_turn:
                 if message["role"] == "tool":
@@ -523,7 +523,8 @@ class Client:
         # note makes the model write less. So the third drop in a row passes as a cut reply. The
         # next reply must be a real one, or an outage would use up the loop's idle turns.
         is_third_drop = [failure.words for failure in failures[-2:]] == [DROPPED, DROPPED]
-        if reply.is_dropped and (self._took_dropped_reply or not is_third_drop):
+        may_pass = is_third_drop and not self._took_dropped_reply
+        if reply.is_dropped and not may_pass:
             raise Failure(DROPPED)
         self._took_dropped_reply = reply.is_dropped
         return reply
@@ -822,7 +823,9 @@ def place_of(item: Json, items: list[Json]) -> Json:
         # Only a name starts a call, since a fragment's index or id may change on the way. So it
         # goes to the unfinished call that shares most of its marks, or else to the newest.
         unfinished = [call for call in items[:-1] if not is_whole_call(call)] + items[-1:]
-        return max(reversed(unfinished), key=lambda call: sum(m in call.items() for m in marks))
+        shared = [sum(mark in call.items() for mark in marks) for call in unfinished]
+        best = [call for call, n in zip(unfinished, shared, strict=True) if n == max(shared)]
+        return best[-1]
     if not is_whole_call(item):
         # An earlier item matches unless it differs in a mark that both of them have.
         for earlier in reversed(items):
@@ -1477,13 +1480,13 @@ class Patch:
         self.shell, self.workspace = shell, shell.workspace
         # These files and folders are the agent's own, and no part of the patch.
         self._own = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
-        self.copies = Copies(shell, self._own)
         self.top = self.workspace  # the repository's top folder, once `begin` has asked git
         self.start = self.latest = ""  # These snapshots stay empty outside git.
         self.watched: dict[str, Stamp | None] = {}  # the old files that git has, as they were
         self.edited: set[str] = set()  # those of these files that differ in the latest snapshot
         self.new: set[str] = set()  # the files that git did not see at the start
         self.text: set[str] = set()  # the edited and new files that git can show as text
+        self.copies = Copies(shell, self._own, self.watched)
         self._also_edited: set[str] = set()  # the changed old files that we know of without git
 
         # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
@@ -1524,7 +1527,7 @@ class Patch:
         names = [row.removeprefix("H ") for row in rows if row.startswith("H ")]
         if not names and self.git("ls-files", "--others", "--ignored", "--exclude-standard"):
             raise OSError("git ignores all files of this folder")
-        self.watched = {name: stamp_of(f"{self.workspace}/{name}") for name in names}
+        self.watched |= {name: stamp_of(f"{self.workspace}/{name}") for name in names}
         self.start = self.latest = snapshot
 
     def update(self) -> None:
@@ -1555,7 +1558,7 @@ class Patch:
         return self.edited | self._also_edited
 
     def new_files(self) -> set[str]:
-        return (self.new | self.copies.new).difference(self.watched, self.copies.old)
+        return (self.new | self.copies.made).difference(self.watched, self.copies.old)
 
     def files(self) -> list[str]:
         return sorted(self.old_files() | self.new_files())
@@ -1595,8 +1598,9 @@ class Patch:
         copy = self.copies.old[name]
         if name in self.watched and (not copy or name in self.copies.halfway):
             return False  # Git knows better.
-        is_same = copy and state_of(copy) == state_of(self.workspace / name)
-        return not (is_same or self._is_our_log(name))
+        if not copy:  # Its stamp has changed, and that is all we know.
+            return True
+        return state_of(copy) != state_of(self.workspace / name) and not self._is_our_log(name)
 
     def _is_our_log(self, name: str) -> bool:
         file = self.workspace / name
@@ -1665,26 +1669,23 @@ def state_of(file: Path) -> object:
 
 MAX_COPIES = 1_000  # For one command we copy this many files,
 MAX_COPIED = 100_000_000  # with this many bytes in all.
-MAX_WILDCARDS = 30  # Each one lists a folder, and a long script may hold thousands.
+MAX_LISTED = 50_000  # If the workspace has more files, we do not list them at the start.
 NEVER_COPIED = r"(^|/)(\.git|__pycache__|\.(pytest|mypy|ruff)_cache)/"
-
-QUOTED = r"""\\(.)|'([^']*)'|"([^"]*)["]"""
-WORD = rf"""(?:[^\s;&|<>()`'"\\]|{QUOTED})+"""  # For bash, my\ "own file".txt is one word.
-HERE_DOCUMENT = r"""(?s)(<<-? *['"]?(\w+)\b[^\n]*)\n.*?\n\s*\2\b"""
 
 
 class Copies:
     """The files that calls have named and changed, each as it was before the first of them."""
 
-    def __init__(self, shell: Shell, own: list[Path]) -> None:
-        self.workspace, self._folder = shell.workspace, shell.private
+    def __init__(self, shell: Shell, own: list[Path], watched: dict[str, Stamp | None]) -> None:
+        self.workspace, self._folder, self._watched = shell.workspace, shell.private, watched
         self._own = tuple(f"{path}/" for path in own)
         self.old: dict[str, Path | None] = {}  # each old file with its copy, if we could take one
-        self.halfway: set[str] = set()  # those that a command had changed without naming them
-        self.new: set[str] = set()  # the named files that the run has made, and that are there
-        self.drafts: set[str] = set()  # all files and top folders that it is known to have made
+        self.halfway: set[str] = set()  # those that had already changed when they were copied
+        self.made: set[str] = set()  # the new files that calls have named, while they are there
+        self.drafts: set[str] = set()  # the new files that we know of in other ways
+        self._first_paths: set[str] = set()  # all files before the first command, if we know them
         self._periods: list[tuple[float, float]] = []  # when each command started and ended
-        # These are about the current command.
+        # These are about the current command: what it names, and the copies that we may not need.
         self._command = ""
         self._stamps: dict[str, Stamp] = {}
         self._pending: dict[str, Path] = {}
@@ -1694,63 +1695,67 @@ class Copies:
         name = self._name_of(str(file))
         if not name or name in self.old:
             return
-        if file.exists() and not self._is_draft(name):
+        if file.exists() and not self._is_the_runs_own(name):
             self.old[name] = self._copy(name)
         else:
-            self.new.add(name)
+            self.made.add(name)
 
     def before_command(self, command: str) -> None:
+        if not self._periods:
+            paths = set(itertools.islice(files_below(str(self.workspace)), MAX_LISTED))
+            self._first_paths = paths if len(paths) < MAX_LISTED else set()
         self._command, self._stamps = command, self._files_named_in(command)
         room = MAX_COPIED
         for name, stamp in self._stamps.items():
-            has_room = len(self._pending) < MAX_COPIES and stamp.size <= room
-            if has_room and not (name in self.old or self._is_draft(name)):
+            if name in self.old or self._is_the_runs_own(name):
+                continue
+            if len(self._pending) < MAX_COPIES and stamp.size <= room:
                 with suppress(OSError):  # A failed copy never stops a command.
                     self._pending[name] = self._copy(name)
                     room -= stamp.size
 
     @contextmanager
     def command_running(self) -> Iterator[None]:
-        """Note when a command runs, and what it adds to the top folder, such as build/."""
-        names, started = set(os.listdir(self.workspace)), time.time()
+        started = time.time()
         time.sleep(0.01)  # The clock that stamps files can be this far behind ours.
         try:
             yield
         finally:
             self._periods.append((started, time.time()))
-            self.drafts |= set(os.listdir(self.workspace)) - names
 
     def after_command(self) -> None:
-        """Keep the copies of the files that the command has changed, and throw away the others.
-
-        Otherwise the undo would take back what the user's own program writes there later.
-        """
-        stamps = self._files_named_in(self._command)
-        for name in self._stamps | stamps:
+        """Keep the copies of the old files that the command has changed, and note the new ones."""
+        for name in self._stamps | self._files_named_in(self._command):
+            was_old = name in self._stamps and not (name in self.made or name in self.drafts)
             if stamp_of(f"{self.workspace}/{name}") == self._stamps.get(name):
+                # With a copy, the undo would take back what the user's program writes there later.
                 if name in self._pending:
                     self._pending[name].unlink(missing_ok=True)
-            elif name in self._stamps and not self._is_draft(name):
+            elif was_old:
                 self.old.setdefault(name, self._pending.get(name))
             elif self.is_from_a_command(name):
-                self.new.add(name)
+                self.made.add(name)
         self._command, self._stamps, self._pending = "", {}, {}
-        self.new = {name for name in self.new if stamp_of(self.workspace / name)}
+        self.made = {name for name in self.made if stamp_of(self.workspace / name)}
 
     def is_from_a_command(self, name: str) -> bool:
         """Whether the file was last changed while a command ran, and not by the user in between."""
         stamp = stamp_of(f"{self.workspace}/{name}")
         return bool(stamp and any(start < stamp.changed_at <= end for start, end in self._periods))
 
-    def _is_draft(self, name: str) -> bool:
-        """What the run has made has no original."""
-        return name in self.new or name in self.drafts or top_folder(name) in self.drafts
+    def _is_the_runs_own(self, name: str) -> bool:
+        """What the run has made has no original, even if no call named it, as with a test's log."""
+        was_missing = self._first_paths and f"{self.workspace}/{name}" not in self._first_paths
+        if was_missing and self.is_from_a_command(name):
+            self.drafts.add(name)
+        return name in self.made or name in self.drafts
 
     def _copy(self, name: str) -> Path:
-        if self.is_from_a_command(name):
+        file = self.workspace / name
+        if self.is_from_a_command(name) or self._watched.get(name) not in (None, stamp_of(file)):
             self.halfway.add(name)
         copy = self._folder / f"copy-{os.urandom(8).hex()}"
-        return Path(shutil.copy(self.workspace / name, copy, follow_symlinks=False))
+        return Path(shutil.copy(file, copy, follow_symlinks=False))
 
     def _name_of(self, real_path: str) -> str:
         """The name in the workspace, or "" if the file is not one to copy."""
@@ -1771,50 +1776,72 @@ class Copies:
         return found
 
 
+# ---- What a command names ----
+
+MAX_WILDCARDS = 30  # Each one lists a folder, and a long script may hold thousands.
+QUOTED = r"""\\(.)|'([^']*)'|"([^"]*)["]"""
+WORD = rf"""(?:[^\s;&|<>()`'"\\]|{QUOTED})+"""  # For bash, my\ "own file".txt is one word.
+HERE_DOCUMENT = r"""(?s)(<<-? *['"]?(\w+)\b[^\n]*)\n.*?\n\s*\2\b"""
+# Beside these words a folder stands for its files. In `pytest tests` it does not, or the undo would
+# take back what the user's own program writes there in the meantime.
+CHANGES_FOLDERS = r"\b(rm|mv|cp|rsync|rmtree|sed -i)\b| -delete\b|^ *for \w+ in [^:]*$"
+
+
 def paths_in(command: str, workspace: str) -> Iterator[str]:
     """Every path that a command may mean. A wrong guess costs only a copy, so we guess freely."""
-    command = re.sub(r"\$PWD\b|\$\{PWD\}|\$\(pwd\)", ".", command)
-    script = re.sub(HERE_DOCUMENT, r"\1", command)
-    folders = {workspace}
-    for target in re.finditer(rf"\b(?:cd|pushd) +({WORD})", script):
-        places = [os.path.join(folder, *words_of(target[1])) for folder in folders]
-        folders.update(map(os.path.realpath, filter(os.path.isdir, places)))
+    command = re.sub(r"\$PWD\b|\$\{PWD\}|\$\(pwd\)", ".", command.replace("\\\n", ""))
+    starts = {workspace}  # A relative path may start from any folder that the command goes to.
+    for target in re.finditer(rf"\b(?:cd|pushd) +({WORD})", command):
+        places = [os.path.join(start, words_in(target[1])[0]) for start in starts]
+        starts.update(map(os.path.realpath, filter(os.path.isdir, places)))
 
-    # A script inside the command names files too, as in python -c "open('a b.txt')".
-    inner = re.findall(r"""[^\s;&|<>()`'",=:]+""", command)
-    inner += re.findall(r"'([^'\n]*)'", command) + re.findall(r'"([^"\n]*)"', command)
-    # `cp a/.env .` writes to .env, and `rm -r a` means all the files in a.
-    moved = words_of(" ".join(re.findall(r"\b(?:rm|mv|cp) ([^;&|\n]*)", script)))
-    words = words_of(script) + list(map(os.path.basename, moved))
-    words += [word for word in inner if word.strip("*")]  # There, a lone star is a product.
-    for folder in folders:
-        yield from expand(words, folder, workspace)
-        for path in expand(moved, folder, workspace):
+    steps = [step for step in re.split(r"&&|[;\n]", command) if re.search(CHANGES_FOLDERS, step)]
+    operands = [word for step in steps for word in words_in(step)]
+    if "." in operands or "./" in operands:  # `cp conf/.env .` writes to .env.
+        operands += [os.path.basename(word) for word in operands]
+    words = words_in(command) + operands
+    for start in starts:
+        yield from expand(words, start, workspace)
+        for path in filter(os.path.isdir, expand(operands, start, workspace)):
             if os.path.realpath(path).startswith(f"{workspace}/"):
-                for parent, subfolders, files in os.walk(path):  # A subfolder may be a link.
-                    yield from (os.path.join(parent, name) for name in files + subfolders)
+                yield from files_below(path)
 
 
-def words_of(script: str) -> list[str]:
-    words = [re.sub(QUOTED, r"\1\2\3", word[0]) for word in re.finditer(WORD, script)]
-    # A wildcard finds all that a list such as {a,b} does.
-    return [os.path.expanduser(re.sub(r"\{[\w.-]*,[\w.,-]*\}", "*", word)) for word in words]
+def words_in(command: str) -> list[str]:
+    """The words as bash reads them, and then those of any script inside the command."""
+    as_typed = re.finditer(WORD, re.sub(HERE_DOCUMENT, r"\1", command))
+    words = [os.path.expanduser(re.sub(QUOTED, r"\1\2\3", word[0])) for word in as_typed]
+    # A wildcard can stand in for a list, such as a.{py,txt}.
+    words = [re.sub(r"\{[\w.-]*,[\w.,-]*\}", "*", word) for word in words]
+    # These find the name in python -c "open('a b.txt')". There, a lone star is a product.
+    inner = re.findall(r"""[^\s;&|<>(){}`'",=:]+""", command)
+    inner += re.findall(r"'([^'\n]*)'", command) + re.findall(r'"([^"\n]*)"', command)
+    return words + [word for word in inner if word.strip("*")]
 
 
-def expand(words: list[str], folder: str, workspace: str) -> Iterator[str]:
+def expand(words: list[str], start: str, workspace: str) -> Iterator[str]:
     """The words as paths. What wildcards find comes last, since it may pass the limit on copies."""
-    words = list(dict.fromkeys(words))
-    yield from (os.path.join(folder, word) for word in words)
+    words = [word for word in dict.fromkeys(words) if word]
+    yield from (os.path.join(start, word) for word in words)
     wildcards = [word for word in words if re.search(r"[*?[]", word) and len(word) < 300]
     for wildcard in wildcards[:MAX_WILDCARDS]:
-        if os.path.realpath(os.path.join(folder, wildcard)).startswith(workspace):
-            yield from (os.path.join(folder, path) for path in glob.glob(wildcard, root_dir=folder))
+        if os.path.realpath(os.path.join(start, wildcard)).startswith(workspace):
+            yield from (os.path.join(start, path) for path in glob.glob(wildcard, root_dir=start))
+
+
+def files_below(folder: str) -> Iterator[str]:
+    """Installed packages stay out: they are many, and half of them would break the rest."""
+    for parent, subfolders, files in os.walk(folder):
+        if Path(parent).name in (".git", "node_modules") or "pyvenv.cfg" in files:
+            subfolders.clear()  # This keeps the walk from going down there.
+        else:  # A link to a folder is among the subfolders.
+            yield from (os.path.join(parent, name) for name in files + subfolders)
 
 
 # ---- The undo ----
 
 NO_COPY = "no copy of it could be kept"
-HALFWAY = "its copy was taken after a command had changed it without naming it"
+HALFWAY = "it had already changed during the run when its copy was taken"
 FILTERED = "there is only git's version, without what git filters out"
 
 
@@ -1843,7 +1870,7 @@ class Undo:
             except OSError as error:  # One file that cannot be saved costs only its own undo.
                 self.faults[name] = str(error)
         for name in new:  # These are copied only for the diff.
-            if name in self.patch.text or name in self.patch.copies.new:
+            if name in self.patch.text or name in self.patch.copies.made:
                 with suppress(OSError):
                     self._save_after(name)
 
@@ -2219,8 +2246,10 @@ class Job:
             self.client.on_event("patch", self.patch.files())
 
     def files_to_compile(self) -> list[str]:
-        names = self.patch.text | self.patch.old_files() | self.patch.copies.new
-        return sorted(name for name in names if name.endswith((".py", ".ipynb")))
+        """Those that git shows come first, so that built files cannot push them out."""
+        others = (self.patch.old_files() | self.patch.copies.made) - self.patch.text
+        names = sorted(self.patch.text) + sorted(others)
+        return [name for name in names if name.endswith((".py", ".ipynb"))]
 
     def new_syntax_error(self, name: str) -> str:
         """A file that never compiled, such as a template, is not the model's fault."""

@@ -1,10 +1,11 @@
 """Where git has no true copy of a file, the one that is taken when a call names it."""
 
 import shutil
+import subprocess
 
 import pytest
 from scripted import bash, edit, write
-from support import BUGGY, FIX, STOP, contents_of, undo
+from support import BREAK, BUGGY, FIX, STOP, contents_of, undo
 
 SECRETS = [".env", "conf/.env", "conf/my notes.txt", "conf/[id].txt"]
 NOTEBOOK = "x = 1\nout: three hours of work\n"
@@ -47,6 +48,14 @@ def filtering(repo):
         "cd conf && rm .env",
         "cd .. && cd repo/conf && sed -i s/mine/lost/ *",
         "rm -rf conf",
+        "rm -rf build \\\n  conf",
+        "rm -f build # don't\nrm -r conf # isn't",
+        'for d in build conf; do rm -rf "$d"; done',
+        "find conf -type f -delete",
+        "sed -i s/mine/lost/ $(grep -rl mine conf)",
+        """python -c "import shutil; shutil.rmtree('conf')" """,
+        "mkdir -p $TMPDIR/conf; echo x > $TMPDIR/conf/.env; cp -r $TMPDIR/conf .",
+        "rm -f {.env,.env.local}",
         "mv conf old",
         "cp .env conf/",
         """python -c "open('conf/my notes.txt', 'w')" """,
@@ -87,12 +96,12 @@ def test_a_file_that_the_user_saves_during_the_run_comes_back_as_saved(unwatched
     ("making", "removing"),
     [
         ("echo 1 > sub/test.log", "rm sub/test.log"),
-        ("sh build.sh", "rm -r build report"),
+        ("sh build.sh", "rm -r build sub/report"),
         ("python -m py_compile calc.py", "rm -r __pycache__"),
     ],
 )
 def test_what_the_run_has_made_and_removed_is_no_change(unwatched, attempt, making, removing):
-    unwatched.write({"sub/a": "", "build.sh": "mkdir build; touch build/a.o report"})
+    unwatched.write({"sub/a": "", "build.sh": "mkdir build; touch build/a.o sub/report"})
     unwatched.write({"__pycache__/old.pyc": ""})
     assert attempt(bash(making), FIX, bash(removing)).changed == ["calc.py"]
 
@@ -166,3 +175,27 @@ def test_gits_version_beats_a_copy_from_halfway(repo, attempt):
     assert undo(attempt(UNNAMED_SED, edit("y = 1", "y = 2", "a.txt"))).returncode == 0
     assert repo.read("a.txt") == "x = 1\ny = 1\n"
     assert attempt(UNNAMED_SED, edit("x = 2", "x = 1", "a.txt")).changed == []
+
+
+def test_gits_version_beats_a_copy_after_a_job_in_the_background(repo, attempt):
+    def job_ends(request):
+        subprocess.run(["sed", "-i", "s/-/*/", repo.path / "calc.py"], check=True)
+        return edit("*", "+")
+
+    assert undo(attempt(job_ends)).returncode == 0 and repo.read("calc.py") == BUGGY
+
+
+@pytest.mark.parametrize(
+    "look", ["rm -f x; ls data .", "python - <<E\ndata = []\nfor x in data * 2:\n  x\nE"]
+)
+def test_what_a_program_writes_in_a_folder_that_is_only_read_is_no_change(unwatched, attempt, look):
+    unwatched.write({"data/app.db": "one", "app.sh": "echo two >> data/app.db"})
+    assert attempt(FIX, bash(f"{look}\nsh app.sh")).changed == ["calc.py"]
+
+
+def test_installed_packages_use_up_neither_the_copies_nor_the_checks(unwatched, attempt):
+    packages = [f"{top}/lib/m{n}.py" for top in (".venv", "node_modules") for n in range(1001)]
+    unwatched.write(dict.fromkeys([*packages, ".venv/pyvenv.cfg", "out/a.csv"], ""))
+    result = attempt(bash("rm -r .venv node_modules out"), BREAK)
+    assert (result.ok, result.changed) == (False, ["calc.py", "out/a.csv"])
+    assert undo(result).returncode == 0 and (unwatched.path / "out/a.csv").exists()
