@@ -148,7 +148,7 @@ class Agent:
     messages: Messages = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._has_withheld = False  # whether that was our cure for the last `Refused`
+        self._has_withheld = False  # whether the last `Refused` cost the newest results
         if self.system and not self.messages:
             self._add("system", self.system)
 
@@ -304,16 +304,17 @@ def unanswered_calls(messages: Messages) -> list[Json]:
 
 FEW_WORDS = 80  # This many characters of a result still say whether the call worked.
 NOTHING_TO_TRIM = """Nothing more can be left out: shorten the task or, since the reply takes room \
-too, set a lower max_tokens option."""
+too, lower max_tokens, as with --option max_tokens=N."""
 
 
-def trim(messages: Messages, question: Json | None = None) -> Messages:
+def trim(messages: Messages, question: Json | str | None = None) -> Messages:
     """Return a shorter history with the same opening and latest question, or raise `TooLarge`.
 
     The question is the last user message. A loop that adds notes in that role passes the real one.
     """
     from_user = [message for message in messages if message["role"] == "user"]
-    questions = from_user[:1] + ([question] if question else from_user[-1:])
+    named = [message for message in from_user if question in (message, message["content"])]
+    questions = from_user[:1] + (named or from_user)[-1:]  # The first one is the task.
     opening, *turns = turns_of(messages)
     kept = without_old_turns(turns, questions)
     if kept != turns:

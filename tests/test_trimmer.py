@@ -78,10 +78,11 @@ def test_old_turns_go_first_then_the_result_halves_and_the_arguments_go_last():
     assert "new.txt" not in json.dumps(emptied) and emptied[-1]["content"].startswith("Start")
 
 
-def test_a_question_that_is_passed_need_only_be_equal():
+@pytest.mark.parametrize("question", [said("user", "Why?"), "Why?"])
+def test_a_question_may_be_passed_as_an_equal_message_or_as_its_text(question):
     messages = [said("user", "Task"), said("assistant", "Yes"), said("user", "Why?")]
     messages += [*acting("a", "x"), said("assistant", "Hm"), said("user", "A note")]
-    assert said("user", "Why?") in all_trims(messages, said("user", "Why?"))[-1]
+    assert said("user", "Why?") in all_trims(messages, question)[-1]
 
 
 def test_a_question_that_was_asked_often_is_kept_once():
