@@ -1870,8 +1870,9 @@ class Undo:
                     to_put_back.append(name)
             except OSError as error:  # One file that cannot be saved costs only its own undo.
                 self.faults[name] = str(error)
-        for name in new:  # These are copied only for the diff.
-            if name in self.patch.text or name in self.patch.copies.made:
+        for name in new:  # These are copied only for the diff, so a large one is not worth it.
+            is_shown = name in self.patch.text or name in self.patch.copies.made
+            if is_shown and is_small_file(self.patch.workspace / name):
                 with suppress(OSError):
                     self._save_after(name)
 

@@ -290,3 +290,9 @@ def test_a_file_that_git_cannot_write_out_costs_only_its_own_undo(repo, attempt)
     repo.commit({".gitattributes": "*.odd filter=odd\n", "a.odd": "a - b\n"})
     done = undo(attempt(bash("git ls-files | xargs sed -i 's/a - b/a + b/'")))
     assert done.returncode == 1 and "a.odd" in done.stderr and repo.read("calc.py") == BUGGY
+
+
+def test_a_large_new_file_is_named_but_not_copied(attempt):
+    result = attempt(FIX, bash("head -c 3000000 /dev/zero > dump.bin"))
+    folder = Path(shlex.split(result.undo)[-1]).parent
+    assert list(contents_of(folder / "after")) == ["calc.py"] and "dump.bin" in undo(result).stdout
