@@ -85,7 +85,9 @@ def clip(text: str, limit: int = MAX_OUTPUT) -> str:
 
 def as_text(content: str | list[Json]) -> str:
     """A message's content is a text, or a list of parts."""
-    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)
 
 
 def is_secret(key: str) -> bool:
@@ -267,8 +269,9 @@ class Progress:
 
     def count_turn(self, outcomes: list[str], note: str) -> str:
         """Return a warning for the model if it is in a rut."""
-        # Without calls the note is compared, and that on a broken reply without its quoted thought.
-        summary = "\n".join(outcomes) or (BROKEN_NOTE if note.startswith(BROKEN_NOTE) else note)
+        if note.startswith(BROKEN_NOTE):  # All broken replies count as the same.
+            note = BROKEN_NOTE
+        summary = "\n".join(outcomes) or note  # A turn without calls is known by its note.
         self.turns += 1
         self.idle_turns = self.idle_turns + 1 if summary in self.seen else 0
         self.seen.add(summary)
@@ -314,7 +317,8 @@ def trim(messages: Messages, question: Json | str | None = None) -> Messages:
     """
     from_user = [message for message in messages if message["role"] == "user"]
     named = [message for message in from_user if question in (message, message["content"])]
-    questions = from_user[:1] + (named or from_user)[-1:]  # The first one is the task.
+    candidates = named or from_user
+    questions = from_user[:1] + candidates[-1:]  # These are the task and the latest question.
     opening, *turns = turns_of(messages)
     kept = without_old_turns(turns, questions)
     if kept != turns:
@@ -342,7 +346,8 @@ def without_old_turns(turns: list[Messages], questions: Messages) -> list[Messag
     """Three quarters go at once, since each trim costs the server's cache."""
     needed = {len(turns) - 1}
     for question in questions:  # If it was asked twice, the later turn is enough.
-        needed.update([n for n, turn in enumerate(turns) if question in turn][-1:])
+        places = [n for n, turn in enumerate(turns) if question in turn]
+        needed.update(places[-1:])
     others = [n for n in range(len(turns)) if n not in needed]
     newest_quarter = others[len(others) - len(others) // 4 :]
     needed.update(newest_quarter)
@@ -445,7 +450,7 @@ class Client:
         self._suspects: list[str] = []  # those that are left out on trial, until it replies
         self._allowed_silence = self.patience / 8
         self._context = 0  # the tokens that it holds, if it has told us
-        self._took_dropped_reply = False  # whether the newest reply that we returned was one
+        self._took_dropped_reply = False  # whether our last reply came from a dropped stream
 
     @classmethod
     def from_env(cls, base_url: str = "", model: str = "", **options: Any) -> Client:
@@ -820,13 +825,9 @@ def place_of(item: Json, items: list[Json]) -> Json:
     #   {"index": 0, "function": {"arguments": 'and": "ls"}'}}
     # Some send each call whole, and may give them all the same index.
     marks = [(name, item[name]) for name in MARKS if item.get(name) not in (None, "")]
-    if items and item.get("function") and not item["function"].get("name"):
-        # Only a name starts a call, since a fragment's index or id may change on the way. So it
-        # goes to the unfinished call that shares most of its marks, or else to the newest.
-        unfinished = [call for call in items[:-1] if not is_whole_call(call)] + items[-1:]
-        shared = [sum(mark in call.items() for mark in marks) for call in unfinished]
-        best = [call for call, n in zip(unfinished, shared, strict=True) if n == max(shared)]
-        return best[-1]
+    function = item.get("function")
+    if items and function and not function.get("name"):  # Only a name starts a call.
+        return call_continued_by(marks, items)
     if not is_whole_call(item):
         # An earlier item matches unless it differs in a mark that both of them have.
         for earlier in reversed(items):
@@ -834,6 +835,17 @@ def place_of(item: Json, items: list[Json]) -> Json:
                 return earlier
     items.append({})
     return items[-1]
+
+
+def call_continued_by(marks: list[tuple[str, Any]], calls: list[Json]) -> Json:
+    """A fragment's index or id may change on the way, so the call that is most like it gets it."""
+
+    def shared_marks(call: Json) -> int:
+        return sum(call.get(name) == mark for name, mark in marks)
+
+    *earlier, newest = calls
+    unfinished = [call for call in reversed(earlier) if not is_whole_call(call)]
+    return max([newest, *unfinished], key=shared_marks)  # Of equals, `max` takes the first.
 
 
 def is_whole_call(item: Json) -> bool:
@@ -868,10 +880,12 @@ def assemble(deltas: list[Json], request: Json) -> Reply:
 
     reply = Reply(text.strip(), reasoning + thought, [], cut, message, usage)
     reply.is_from_ollama = whole.get("server") == "fp_ollama"
-    reply.is_dropped, reply.has_bad_call = not finish, DSML in text
-    # A server may close the JSON of a call that was cut, so the last one is never trusted then.
-    if cut:
-        raw_calls = [] if reply.is_dropped else raw_calls[:-1]
+    reply.is_dropped = not finish
+    reply.has_bad_call = DSML in text
+    if reply.is_dropped:  # We cannot tell why it ended, so none of it is run.
+        raw_calls = []
+    elif cut:  # A server may close the JSON of a call that was cut, so the last is never trusted.
+        raw_calls = raw_calls[:-1]
     for raw_call in raw_calls:
         add_call(reply, raw_call)
     return reply
@@ -921,7 +935,8 @@ def split_thinking(content: str) -> tuple[str, str]:
 def split_written_calls(text: str, tools: list[Json]) -> tuple[str, list[Json]]:
     """Return the prose, and the calls that were written as text. A quoted example is no call."""
     if DSML in text and (block := re.search(LAST_BLOCK, text, re.DOTALL)):
-        return text[: block.start()], list(map(dsml_call, re.finditer(INVOKE, block[0], re.DOTALL)))
+        calls = [dsml_call(invoke) for invoke in re.finditer(INVOKE, block[0], re.DOTALL)]
+        return text[: block.start()], calls
     # Small models write {"name": ..., "arguments": ...} as their whole reply, in a tag or a fence.
     bare = text.strip().removeprefix("</think>").strip()
     function = parse_object(re.sub(r"\A(<\w+>|`+\w*)|(</\w+>|`+)\Z", "", bare)) or {}
@@ -1167,7 +1182,8 @@ def processes_of(shells: list[Process]) -> list[int]:
 def project_environment(workspace: Path) -> dict[str, str]:
     """The commands' variables: our key stays out, and the project's Python comes first."""
     env = {"PATH": os.defpath, **os.environ}
-    env = without_key(env, env.pop("OPENAI_API_KEY", "").strip())
+    key = env.pop("OPENAI_API_KEY", "").strip()
+    env = without_key(env, key)
     env["LC_ALL"] = "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"  # Old Pythons need it.
     env["PYTHONUNBUFFERED"] = "1"  # Otherwise a time-out would lose what Python has printed.
 
@@ -1198,13 +1214,14 @@ class Editor:
     before_change: Callable[[Path], None] = lambda file: None  # An undo can take its copy here.
 
     def __post_init__(self) -> None:
-        self.was_used = False
+        self.was_used = False  # A call that fails counts too.
         self._own_files: set[Path] = set()  # those that `write` has made
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> str:
         """Replace old_string with new_string. Copy it exactly; one line is best."""
+        self.was_used = True
         file = self._find(file_path)
         data = file.read_bytes()
         if old_string in ("", new_string):
@@ -1226,6 +1243,7 @@ class Editor:
 
     def write(self, file_path: str, content: str) -> str:
         """Create or overwrite a whole file."""
+        self.was_used = True
         file = self._find(file_path)
         old = contents_of(file) or b""
         if not is_utf_8(old):  # The model cannot have read it.
@@ -1249,7 +1267,6 @@ class Editor:
 
     def _find(self, path: str) -> Path:
         """Find the file that a path means, if the model may change it."""
-        self.was_used = True
         # Models write $TMPDIR/a.py or ${TMPDIR}/a.py here, as they would in the shell.
         path = re.sub(r"^\$\{?(\w+)\}?", lambda name: self.shell.env.get(name[1], "/"), path)
         file = (self.shell.workspace / os.path.expanduser(path)).resolve()
@@ -1261,6 +1278,7 @@ class Editor:
 
 
 def is_utf_8(data: bytes) -> bool:
+    """Decoding drops each byte that is not UTF-8, so only such a text comes back whole."""
     return data.decode(errors="ignore").encode() == data
 
 
@@ -1480,14 +1498,14 @@ class Patch:
     def __init__(self, shell: Shell, ignore: Iterable[str | Path]) -> None:
         self.shell, self.workspace = shell, shell.workspace
         # These files and folders are the agent's own, and no part of the patch.
-        self._own = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
+        own = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
         self.top = self.workspace  # the repository's top folder, once `begin` has asked git
         self.start = self.latest = ""  # These snapshots stay empty outside git.
         self.watched: dict[str, Stamp | None] = {}  # the old files that git has, as they were
         self.edited: set[str] = set()  # those of these files that differ in the latest snapshot
         self.new: set[str] = set()  # the files that git did not see at the start
         self.text: set[str] = set()  # the edited and new files that git can show as text
-        self.copies = Copies(shell, self._own, self.watched)
+        self.copies = Copies(shell, own, self.watched)
         self._also_edited: set[str] = set()  # the changed old files that we know of without git
 
         # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
@@ -1497,7 +1515,7 @@ class Patch:
         self._index = self.store / "latest-index"
         self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
         self._scope = ["--", "."]  # It limits git's listings to the user's part of the workspace.
-        for path in self._own:
+        for path in own:
             if self.workspace in path.parents:
                 self._scope.append(f":(exclude,literal){path.relative_to(self.workspace)}")
 
@@ -1597,8 +1615,8 @@ class Patch:
 
     def _differs_from_its_copy(self, name: str) -> bool:
         copy = self.copies.old[name]
-        if name in self.watched and (not copy or name in self.copies.halfway):
-            return False  # Git knows better.
+        if name in self.watched and not self.copies.true_copy_of(name):
+            return False  # Git's snapshots tell us whether this one has changed.
         if not copy:  # Its stamp has changed, and that is all we know.
             return True
         return state_of(copy) != state_of(self.workspace / name) and not self._is_our_log(name)
@@ -1663,13 +1681,16 @@ def stamp_of(path: str | Path) -> Stamp | None:
 def state_of(file: Path) -> object:
     """Two files are the same if their states are."""
     stamp = stamp_of(file)
-    return stamp and (stamp.mode, os.readlink(file) if file.is_symlink() else contents_of(file))
+    if not stamp:
+        return None
+    contents = os.readlink(file) if file.is_symlink() else contents_of(file)
+    return stamp.mode, contents
 
 
 # ---- Whatever a call names is copied first ----
 
-MAX_COPIES = 1_000  # For one command we copy this many files,
-MAX_COPIED = 100_000_000  # with this many bytes in all.
+MAX_COPIES = 1_000  # For one command we copy at most this many files.
+MAX_COPIED_BYTES = 100_000_000  # Together they may be this large.
 MAX_LISTED = 50_000  # If the workspace has more files, we do not list them at the start.
 NEVER_COPIED = r"(^|/)(\.git|__pycache__|\.(pytest|mypy|ruff)_cache)/"
 
@@ -1696,19 +1717,23 @@ class Copies:
         name = self._name_of(str(file))
         if not name or name in self.old:
             return
+        self._note_if_draft(name)
         if file.exists() and not self._is_the_runs_own(name):
             self.old[name] = self._copy(name)
         else:
             self.made.add(name)
 
     def before_command(self, command: str) -> None:
-        if not self._periods:
+        if not self._periods:  # No command has run yet.
             paths = set(itertools.islice(files_below(str(self.workspace)), MAX_LISTED))
             self._first_paths = paths if len(paths) < MAX_LISTED else set()
-        self._command, self._stamps = command, self._files_named_in(command)
-        room = MAX_COPIED
+        self._command, self._stamps = command, self._stamps_of_files_in(command)
+        room = MAX_COPIED_BYTES
         for name, stamp in self._stamps.items():
-            if name in self.old or self._is_the_runs_own(name):
+            if name in self.old:
+                continue
+            self._note_if_draft(name)
+            if self._is_the_runs_own(name):
                 continue
             if len(self._pending) < MAX_COPIES and stamp.size <= room:
                 with suppress(OSError):  # A failed copy never stops a command.
@@ -1726,8 +1751,8 @@ class Copies:
 
     def after_command(self) -> None:
         """Keep the copies of the old files that the command has changed, and note the new ones."""
-        for name in self._stamps | self._files_named_in(self._command):
-            was_old = name in self._stamps and not (name in self.made or name in self.drafts)
+        for name in self._stamps | self._stamps_of_files_in(self._command):
+            was_old = name in self._stamps and not self._is_the_runs_own(name)
             if stamp_of(f"{self.workspace}/{name}") == self._stamps.get(name):
                 # With a copy, the undo would take back what the user's program writes there later.
                 if name in self._pending:
@@ -1744,16 +1769,25 @@ class Copies:
         stamp = stamp_of(f"{self.workspace}/{name}")
         return bool(stamp and any(start < stamp.changed_at <= end for start, end in self._periods))
 
-    def _is_the_runs_own(self, name: str) -> bool:
-        """What the run has made has no original, even if no call named it, as with a test's log."""
+    def true_copy_of(self, name: str) -> Path | None:
+        """The file's copy, unless there is none or it was taken halfway through the run."""
+        return None if name in self.halfway else self.old.get(name)
+
+    def _note_if_draft(self, name: str) -> None:
+        """A command may have made the file without naming it, as a test makes its log."""
         was_missing = self._first_paths and f"{self.workspace}/{name}" not in self._first_paths
         if was_missing and self.is_from_a_command(name):
             self.drafts.add(name)
+
+    def _is_the_runs_own(self, name: str) -> bool:
+        """What the run has made has no original."""
         return name in self.made or name in self.drafts
 
     def _copy(self, name: str) -> Path:
-        file = self.workspace / name
-        if self.is_from_a_command(name) or self._watched.get(name) not in (None, stamp_of(file)):
+        """Copy the file, and note if it is no longer as it was at the start."""
+        file, first_stamp = self.workspace / name, self._watched.get(name)
+        has_new_stamp = first_stamp and first_stamp != stamp_of(file)
+        if has_new_stamp or self.is_from_a_command(name):
             self.halfway.add(name)
         copy = self._folder / f"copy-{os.urandom(8).hex()}"
         return Path(shutil.copy(file, copy, follow_symlinks=False))
@@ -1764,14 +1798,15 @@ class Copies:
         is_own = f"{real_path}/".startswith(self._own)
         return "" if name == real_path or is_own or re.search(NEVER_COPIED, name) else name
 
-    def _files_named_in(self, command: str) -> dict[str, Stamp]:
+    def _stamps_of_files_in(self, command: str) -> dict[str, Stamp]:
         real = functools.cache(os.path.realpath)  # Most files share their folder with others.
         found = {}
         for path in filter(os.path.lexists, paths_in(command, str(self.workspace))):
             folder, last_part = os.path.split(path)
             place = os.path.join(real(folder), last_part)
             # `rm link` changes a link, whereas `echo > link` changes the file that it leads to.
-            for file in [place, real(place)] if os.path.islink(place) else [place]:
+            files = [place, real(place)] if os.path.islink(place) else [place]
+            for file in files:
                 if (name := self._name_of(file)) and (stamp := stamp_of(file)):
                     found[name] = stamp
         return found
@@ -1831,7 +1866,7 @@ def expand(words: list[str], start: str, workspace: str) -> Iterator[str]:
 
 
 def files_below(folder: str) -> Iterator[str]:
-    """Installed packages stay out: they are many, and half of them would break the rest."""
+    """Installed packages stay out, because putting back only some would break a reinstall."""
     for parent, subfolders, files in os.walk(folder):
         if Path(parent).name in (".git", "node_modules") or "pyvenv.cfg" in files:
             subfolders.clear()  # This keeps the walk from going down there.
@@ -1862,7 +1897,8 @@ class Undo:
         self.before.mkdir()
         self.after.mkdir()
         old, new = sorted(self.patch.old_files()), sorted(self.patch.new_files())
-        self._check_out([name for name in old if name in self.patch.watched])
+        uncopied = [name for name in old if not self.patch.copies.true_copy_of(name)]
+        self._check_out([name for name in uncopied if name in self.patch.watched])
         to_put_back = []
         for name in old:
             try:
@@ -1889,8 +1925,9 @@ class Undo:
             command = ["checkout-index", "--force", f"--prefix={self._from_git}/", "-z", "--stdin"]
             self.patch.git(*command, stdin=join_names(names))
         except OSError:  # Git may have stopped at one bad file, so each gets a try of its own.
-            for name in names if len(names) > 1 else []:
-                self._check_out([name])
+            if len(names) > 1:
+                for name in names:
+                    self._check_out([name])
 
     def _save_both_versions(self, name: str) -> bool:
         """Return whether the old one may go back."""
@@ -1904,19 +1941,20 @@ class Undo:
 
     def _save_after(self, name: str) -> None:
         file = self.patch.workspace / name
-        if stamp_of(file) and file.parent.resolve() == file.parent:  # Below a link it is another.
+        is_below_a_link = file.parent.resolve() != file.parent  # The name then means another file.
+        if stamp_of(file) and not is_below_a_link:
             shutil.copy(file, place_for(self.after / name), follow_symlinks=False)
 
     def _best_original(self, name: str) -> tuple[Path, str]:
         """The version that is nearest to the file's first state, and what is wrong with it."""
-        copy, stamp = self.patch.copies.old.get(name), self.patch.watched.get(name)
-        if copy and name not in self.patch.copies.halfway:
+        if copy := self.patch.copies.true_copy_of(name):
             return copy, ""
+        stamp = self.patch.watched.get(name)
         from_git = self._from_git / self.patch.workspace.relative_to(self.patch.top) / name
         git_has_it = stamp and stamp_of(from_git)
         if stamp and git_has_it and undo_conversions(from_git, stamp):
             return from_git, ""
-        if copy:
+        if copy := self.patch.copies.old.get(name):
             return copy, HALFWAY
         if git_has_it:
             return from_git, FILTERED
@@ -2257,10 +2295,14 @@ class Job:
         """A file that never compiled, such as a template, is not the model's fault."""
         error_in = notebook_error if name.endswith(".ipynb") else self.compile
         source = contents_of(self.shell.workspace / name)
-        if source is None or not (error := error_in(name, source)):
+        if source is None:  # The file has been deleted.
+            return ""
+        error = error_in(name, source)
+        if not error:
             return ""
         old_source = self.patch.old_contents(name)
-        return "" if old_source is not None and error_in(name, old_source) else error
+        was_broken = old_source is not None and error_in(name, old_source)
+        return "" if was_broken else error
 
     def _compile(self, name: str, source: bytes) -> str:
         """The complaint, if any, of the project's Python, which may be years older than ours."""
@@ -2466,13 +2508,14 @@ class ContestJob(Job):
         places = ["--git-dir", str(self.throwaway), "--work-tree", str(self.patch.top)]
         return run_git(self.shell, *places, *arguments, stdin=stdin)
 
+    def newest_stash(self) -> str:
+        return self.throwaway_git("stash", "list", "-1", "--format=%H").decode().strip()
+
     def put_back_stashes(self) -> bool:
         """A failing test skips the `pop` in `git stash && test && git stash pop`, so we do it."""
         had_stash = False
         with suppress(OSError):  # Without that repository there can be no stash.
-            while (
-                stash := self.throwaway_git("stash", "list", "-1", "--format=%H").decode().strip()
-            ):
+            while stash := self.newest_stash():
                 had_stash = True
                 time.sleep(1)  # As in the script, no stale .pyc may pass for the restored source.
                 self.patch.update()
@@ -2550,19 +2593,24 @@ class ContestJob(Job):
         self.checkpoint()
         # The run may have been cut short in the middle of an edit, or of a look at the old code.
         # No file is changed on the word of a snapshot that is out of date.
-        broken = self.fixed_files().intersection(self.syntax_errors)
-        if self.is_tracked and broken and (self.last_sound_fix or broken != self.fixed_files()):
-            # Only these go back, since another file may hold a later part of the fix.
-            self.restore(
-                broken, self.last_sound_fix or self.patch.start, "An edit does not compile"
-            )
-            self.checkpoint()
+        if self.is_tracked:
+            self.put_back_broken_files()
         if self.is_tracked and self.last_sound_fix and not self.has_sound_fix():
             names = self.patch.differences(self.last_sound_fix, self.patch.latest)
             self.restore(names, self.last_sound_fix, "The fix was undone")
             self.checkpoint()
         if self.is_tracked:
             self.keep_only_source()
+            self.checkpoint()
+
+    def put_back_broken_files(self) -> None:
+        """Only these go back, since another file may hold a later part of the fix."""
+        fixed = self.fixed_files()
+        broken = fixed.intersection(self.syntax_errors)
+        has_other_fix = self.last_sound_fix or fixed - broken  # Without one, nothing would be left.
+        if broken and has_other_fix:
+            snapshot = self.last_sound_fix or self.patch.start
+            self.restore(broken, snapshot, "An edit does not compile")
             self.checkpoint()
 
     def restore(self, names: Iterable[str], snapshot: str, reason: str) -> None:

@@ -41,12 +41,14 @@ def play(fault: Fault, program: Path) -> bool:
 
     def measure_and_refuse(body: bytes) -> Response | None:
         refusal = fault.refusal(body)
-        remarks = {
-            " (refused)": refusal,
-            " (asks for a summary)": is_aside(body),
-            " (holds the summary)": SUMMARY.text.encode() in body,
-        }
-        requests.append(f"{len(body):,}" + "".join(text for text in remarks if remarks[text]))
+        entry = f"{len(body):,}"
+        if refusal:
+            entry += " (refused)"
+        if is_aside(body):
+            entry += " (asks for a summary)"
+        if SUMMARY.text.encode() in body:
+            entry += " (holds the summary)"
+        requests.append(entry)
         return refusal
 
     show("notice", f"\n--- {program.name} ---")

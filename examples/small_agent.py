@@ -117,7 +117,8 @@ def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            if failures == FIRST_TRIES and all(m["role"] != "assistant" for m in messages):
+            has_answered = any(message["role"] == "assistant" for message in messages)
+            if failures == FIRST_TRIES and not has_answered:
                 raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
             time.sleep(min(2**failures / 4, 30))
@@ -158,6 +159,8 @@ def endpoint() -> tuple[str, str, str]:
 # A reply arrives as lines of `data: {JSON}`, each with a piece of the text, of the reasoning or of
 # a call. The last piece gives the reason why the reply has ended.
 
+BROKEN_OFF = r"error|abort|interrupt|insufficient|content_filter"  # finish reasons of a failure
+
 
 def read_reply(response: httpx.Response) -> tuple[Json, bool]:
     reply: Json = {"role": "assistant", "content": ""}
@@ -169,7 +172,7 @@ def read_reply(response: httpx.Response) -> tuple[Json, bool]:
             add_piece(reply, choice.get("delta") or {})
             finish_reason = choice.get("finish_reason") or finish_reason
     show("")
-    if re.search("^$|error|abort|interrupt|insufficient|content_filter", finish_reason):
+    if not finish_reason or re.search(BROKEN_OFF, finish_reason):
         raise TryAgain(f"the reply broke off ({finish_reason or 'no finish reason'})")
     for call in reply.get("tool_calls", []):  # A tool without parameters may get no arguments.
         call["function"]["arguments"] = call["function"]["arguments"] or "{}"
@@ -237,7 +240,8 @@ def act(function: Json, table: dict[str, Tool]) -> str:
     if KEY_MASK in function["arguments"]:  # In a file it would take the real key's place.
         return f"Not run: {KEY_MASK} only stands for a secret. Leave that alone."
     try:
-        text = str(table[function["name"]](**json.loads(function["arguments"])))
+        tool = table[function["name"]]
+        text = str(tool(**json.loads(function["arguments"])))
     except Exception as error:  # The model reads its own mistake, and tries something else.
         text = f"{type(error).__name__}: {error} (the tools are {', '.join(table)})"
     text = hide_key(text)
@@ -256,9 +260,11 @@ def bash(command: str) -> str:
     # Cure for `hang`: a command has no keyboard to wait for, and it has a time-out. It gets a
     # session of its own, so that one signal reaches the programs that it has started as well.
     timeout = min(60, seconds_left() / 2)  # The model needs time to try another command.
+    env = {name: hide_key(value, mask="") for name, value in os.environ.items()}
+    env.pop("OPENAI_API_KEY", None)
     process = subprocess.Popen(
         ["bash", "-c", command],
-        env={n: hide_key(v, mask="") for n, v in os.environ.items() if n != "OPENAI_API_KEY"},
+        env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -292,7 +298,8 @@ def edit(file_path: str, old_string: str, new_string: str) -> str:
     if not new_string.isascii():
         data.decode()  # This refuses a file in another encoding, which must not get UTF-8 as well.
     # The model cannot see line ends. So its own match either kind, and new ones follow the file's.
-    pattern = rb"\r?\n".join(map(re.escape, old_string.encode().split(b"\n")))
+    old_lines = old_string.encode().split(b"\n")
+    pattern = rb"\r?\n".join(map(re.escape, old_lines))
     parts = re.split(pattern, data)
     if len(parts) != 2:
         raise ValueError(f"old_string is in the file {len(parts) - 1} times; read it, and copy")

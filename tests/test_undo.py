@@ -13,8 +13,9 @@ import pytest
 from scripted import Raw, bash, edit, write
 from support import BUGGY, FIX, FIXED, STOP, contents_of, undo
 
-NAMES = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
-NAMES += ["my.db", "data/cache.db", "study.nb", "pkg/run.bat"]  # Git has no true copy of these.
+PLAIN = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
+UNTRUE_IN_GIT = ["my.db", "data/cache.db", "study.nb", "pkg/run.bat"]  # ignored, filtered or CRLF
+NAMES = PLAIN + UNTRUE_IN_GIT
 COMMANDS = [
     "echo 'x = 2' >> {a}",
     "echo 'def (' > {a}",
@@ -66,7 +67,7 @@ def fill_with_a_users_work(repo, chance):
     repo.git("add", "staged.py")
     repo.git("config", "filter.strip.clean", "sed /^out/d")
     repo.write({".git/info/attributes": "*.nb filter=strip\n*.bat text=auto\n"})
-    for name in chance.sample(NAMES[:-4], 4) + NAMES[-4:]:
+    for name in chance.sample(PLAIN, 4) + UNTRUE_IN_GIT:
         repo.write({name: f"# the user's own {name}\t\r\nout = 1\r\n# without an end"})
         (repo.path / name).chmod(chance.choice([0o600, 0o640, 0o755]))
 

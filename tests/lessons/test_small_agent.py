@@ -71,7 +71,7 @@ def test_a_cut_reply_is_neither_run_nor_taken_for_the_answer(server, small, fold
     server.play(reply, bash("touch whole"))
     done = small()
     assert done.returncode == 0 and [file.name for file in folder.iterdir()] == ["whole"]
-    assert server.told(1) in done.stderr
+    assert "cut off" in server.told(1) and server.told(1) in done.stderr
 
 
 @pytest.mark.parametrize(
