@@ -15,7 +15,7 @@ It runs commands that a model wrote, with your permissions. It is no sandbox.
 The first half is four pieces: a ReAct while-loop (Loop), a 413 trimmer (Trimmer), a streaming
 client (Client and Replies) and a tool layer (Tools). Cut the file off before Git, and what remains
 is a general agent to import. To copy one piece, take this head with it, and whatever the section's
-opening paragraph names. Git, Patch and Solve make it a coding agent, and Contest holds all that
+opening paragraph names. Git, Backup and Solve make it a coding agent, and Contest holds all that
 `--source-only` adds.
 """
 
@@ -23,8 +23,9 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import filecmp
+import fnmatch
 import functools
-import glob
 import inspect
 import itertools
 import json
@@ -47,7 +48,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import IO, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import IO, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import httpx
 
@@ -58,6 +59,7 @@ MEMORY_LIMIT = 2048  # MiB
 MAX_OUTPUT = 16_000  # Every later turn pays again for the characters of a result.
 # The model is shown this in place of the API key. The random part keeps it out of honest text.
 KEY_MASK = f"HIDDEN_KEY_{os.urandom(4).hex()}"
+KEYS: set[str] = set()  # Each `Client` adds its key, so that whatever cuts a text can mask it.
 
 Json = dict[str, Any]
 Messages = list[Json]
@@ -78,6 +80,7 @@ class Refused(AgentError):
 
 def clip(text: str, limit: int = MAX_OUTPUT) -> str:
     """Keep the head and the tail of a long text, since a command's verdict is at its end."""
+    text = hide_keys(text)  # After the cut, a part of a key could no longer be recognised.
     if len(text) <= limit + 200:  # The margin keeps a clipped text from being clipped again.
         return text
     return f"{text[: limit // 2]}\n[... the middle is left out ...]\n{text[-limit // 2 :]}"
@@ -92,7 +95,13 @@ def as_text(content: str | list[Json]) -> str:
 
 def is_secret(key: str) -> bool:
     """A local server takes any word for a key, such as "ollama", and that needs no hiding."""
-    return len(key) >= 8 and not key.isalpha()
+    return len(key) >= (20 if key.isalpha() else 8)
+
+
+def hide_keys(text: str) -> str:
+    for key in filter(is_secret, list(KEYS)):
+        text = text.replace(key, KEY_MASK)
+    return text
 
 
 def is_looping(text: str) -> bool:
@@ -440,6 +449,7 @@ class Client:
 
     def __post_init__(self) -> None:
         self.api_key = self.api_key.strip()
+        KEYS.add(self.api_key)
         self.options = DEFAULT_OPTIONS | self.options
         self.http = connect(self.base_url.strip(), self.api_key)
         self.usage: Counter[str] = Counter()
@@ -492,7 +502,7 @@ class Client:
         return reply
 
     def hide_key(self, text: str) -> str:
-        return text.replace(self.api_key, KEY_MASK) if is_secret(self.api_key) else text
+        return hide_keys(text)
 
     def _request(
         self, messages: Messages, tools: Sequence[Tool | Json], extra: Json, tries: int
@@ -739,7 +749,7 @@ TAG = "｜+DSML｜+ ?"  # The bars may be doubled, and older models leave out th
 VALUE = f"(?:(?!{DSML}).)*?"  # A value holds no tag, so one that was left open does not match.
 PARAMETER = rf'<{TAG}parameter name="([^"]*)" string="(true|false)">({VALUE})</{TAG}parameter>\s*'
 INVOKE = rf'<{TAG}invoke name="(?P<name>[^"]*)">\s*(?:{PARAMETER})*</{TAG}invoke>\s*'
-LAST_BLOCK = rf"<{TAG}\w*calls>\s*(?:{INVOKE})+</{TAG}\w*calls>\s*\Z"
+CALLS = rf"(?:<{TAG}\w*calls>\s*)?(?:{INVOKE})+(?:</{TAG}\w*calls>\s*)?"  # The wrapper may be lost.
 
 
 @dataclass
@@ -899,6 +909,7 @@ def add_call(reply: Reply, raw_call: Json) -> None:
     if arguments is None:
         reply.has_bad_call = True
         return
+    arguments = {key: without_closing_tags(value) for key, value in arguments.items()}
     if reply.calls and (reply.calls[-1].name, reply.calls[-1].arguments) == (name, arguments):
         return  # An edit that is sent twice would insert its line twice.
     call = Call(raw_call.get("id", ""), name, arguments)
@@ -934,9 +945,11 @@ def split_thinking(content: str) -> tuple[str, str]:
 
 def split_written_calls(text: str, tools: list[Json]) -> tuple[str, list[Json]]:
     """Return the prose, and the calls that were written as text. A quoted example is no call."""
-    if DSML in text and (block := re.search(LAST_BLOCK, text, re.DOTALL)):
-        calls = [dsml_call(invoke) for invoke in re.finditer(INVOKE, block[0], re.DOTALL)]
-        return text[: block.start()], calls
+    # All must be whole from the first tag on, since a later call may count on an earlier one.
+    tag = re.search(f"</?{TAG}", text)
+    if tag and re.fullmatch(CALLS, markup := text[tag.start() :], re.DOTALL):
+        calls = [dsml_call(invoke) for invoke in re.finditer(INVOKE, markup, re.DOTALL)]
+        return text[: tag.start()], calls
     # Small models write {"name": ..., "arguments": ...} as their whole reply, in a tag or a fence.
     bare = text.strip().removeprefix("</think>").strip()
     function = parse_object(re.sub(r"\A(<\w+>|`+\w*)|(</\w+>|`+)\Z", "", bare)) or {}
@@ -952,6 +965,15 @@ def dsml_call(invoke: re.Match[str]) -> Json:
             value = value if is_string == "true" else json.loads(value)
         arguments[name] = value
     return {"function": {"name": invoke["name"], "arguments": arguments}}
+
+
+def without_closing_tags(value: Any) -> Any:
+    """A server may leave DSML's closing tags at the end of an argument, the last one cut short."""
+    if isinstance(value, str):
+        for tags in re.finditer(rf"(?:</{TAG}\w*>?\s*)+", value):
+            if tags.end() == len(value):
+                return value[: tags.start()]
+    return value
 
 
 def parse_object(value: Any) -> Json | None:
@@ -1095,6 +1117,9 @@ class Shell:
         self._memory_note = ""
         return text.lstrip("\n"), process.wait()
 
+    def has_jobs(self) -> bool:
+        return bool(processes_of(self._shells))
+
     def kill_all(self) -> None:
         kill_sessions(self._shells)
 
@@ -1131,6 +1156,8 @@ def capture(pipe: IO[bytes], output: bytearray) -> None:
             output += chunk
             if b"\r" in chunk or b"\x1b" in chunk:
                 output[:] = as_on_screen(output)
+            # The key is masked before this cut too. Latin-1 gives each byte back as it was.
+            output[:] = hide_keys(output.decode("latin-1")).encode("latin-1")
             del output[kept:-kept]
 
 
@@ -1233,7 +1260,7 @@ class Editor:
         places = re.finditer(b"(?=%s)" % re.escape(old), data)  # A look-ahead finds overlaps too.
         lines = [data.count(b"\n", 0, place.start()) + 1 for place in itertools.islice(places, 20)]
         if not lines:
-            mismatch = explain_mismatch(data.decode(errors="replace"), old.decode())
+            mismatch = explain_mismatch(hide_keys(data.decode(errors="replace")), old.decode())
             raise ValueError(f"old_string is not in {file_path}. {mismatch}")
         if len(lines) > 1 and not replace_all:
             raise ValueError(f"old_string is at lines {lines}; add context, or set replace_all")
@@ -1477,168 +1504,12 @@ def git_path(shell: Shell, question: str) -> Path:
     return (shell.workspace / answer).resolve()
 
 
-# ==== Patch =======================================================================================
-# `Patch` knows what has changed, and owns each file's original. It has two sources. Git takes a
-# snapshot of the workspace after each call. But git has no true copy of an ignored file, of one
-# that it filters, or of anything outside a repository, so whatever a call names is copied first
-# (`Copies`). At the end, `Undo` saves the best original of each changed file beside a script that
-# puts it back. Nothing here changes a file of the user's. This section needs Tools and Git.
-
-MAX_FILE = 2_000_000  # An untracked file of more bytes is data, and stays out of the snapshots.
-MAX_UNTRACKED = 1_000  # So does a top folder with more untracked files, such as a venv.
-
-
-class Patch:
-    """What has changed in the workspace since `begin`. Names are relative to the workspace.
-
-    A snapshot is what git calls a tree: an id for the contents of all files. Git takes it with an
-    index and an object folder of our own, so .git stays as it is.
-    """
-
-    def __init__(self, shell: Shell, ignore: Iterable[str | Path]) -> None:
-        self.shell, self.workspace = shell, shell.workspace
-        # These files and folders are the agent's own, and no part of the patch.
-        own = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
-        self.top = self.workspace  # the repository's top folder, once `begin` has asked git
-        self.start = self.latest = ""  # These snapshots stay empty outside git.
-        self.watched: dict[str, Stamp | None] = {}  # the old files that git has, as they were
-        self.edited: set[str] = set()  # those of these files that differ in the latest snapshot
-        self.new: set[str] = set()  # the files that git did not see at the start
-        self.text: set[str] = set()  # the edited and new files that git can show as text
-        self.copies = Copies(shell, own, self.watched)
-        self._also_edited: set[str] = set()  # the changed old files that we know of without git
-
-        # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
-        self.run_id = f"run-{os.urandom(4).hex()}"
-        self.store = self.shell.private / "store"
-        self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
-        self._index = self.store / "latest-index"
-        self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
-        self._scope = ["--", "."]  # It limits git's listings to the user's part of the workspace.
-        for path in own:
-            if self.workspace in path.parents:
-                self._scope.append(f":(exclude,literal){path.relative_to(self.workspace)}")
-
-    def git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        """Run git with our index and our object folder in place of the user's."""
-        index, objects = str(self._index), str(self.store / "objects")
-        places = {"GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": objects}
-        return run_git(self.shell, *arguments, stdin=stdin, **places)
-
-    def begin(self) -> None:
-        """Take the first snapshot, with the user's uncommitted work in it, or raise OSError."""
-        self.top = git_path(self.shell, "--show-toplevel")
-        # `alternates` lets git read the user's objects, while it writes new ones to our folder.
-        real_objects = git_path(self.shell, "--git-common-dir") / "objects"
-        (self.store / "objects/info").mkdir(parents=True)
-        (self.store / "objects/info/alternates").write_bytes(os.fsencode(real_objects))
-        # Git trusts an index as far as its time allows, so the copy must keep that time.
-        with suppress(FileNotFoundError):  # A new repository has no index yet.
-            shutil.copy2(git_path(self.shell, "--git-dir") / "index", self._index)
-
-        self._left_out = self._untracked()
-        self.git("add", "--update")
-        self._add_untracked(self._left_out)
-        snapshot = self._snapshot()
-        shutil.copy2(self._index, self.first_index)
-        # A row is "H name", or has another letter if the user has told git to overlook the file.
-        rows = split_names(self.git("ls-files", "-z", "-v"))
-        names = [row.removeprefix("H ") for row in rows if row.startswith("H ")]
-        if not names and self.git("ls-files", "--others", "--ignored", "--exclude-standard"):
-            raise OSError("git ignores all files of this folder")
-        self.watched |= {name: stamp_of(f"{self.workspace}/{name}") for name in names}
-        self.start = self.latest = snapshot
-
-    def update(self) -> None:
-        """Look at the files again. If git raises OSError, what it told us is old or incomplete."""
-        self.copies.after_command()
-        self._also_edited = set(filter(self._differs_from_its_copy, self.copies.old))
-
-        self.reset_index()
-        new = self._untracked() - self._left_out
-        self.git("add", "--update")
-        try:
-            self._add_untracked(new)
-        except OSError:
-            self._compare(new)  # A new file that git cannot take must not cost the old ones' undo.
-            raise
-        self._compare(new)
-
-    def find_unseen_changes(self) -> None:
-        """Git sees no change in what it filters out, such as line ends, nor in most of a mode."""
-        for name, old in self.watched.items():
-            now = stamp_of(f"{self.workspace}/{name}")
-            differs = old and now and (old.size, old.mode) != (now.size, now.mode)
-            if differs and self.copies.is_from_a_command(name) and not self._is_our_log(name):
-                self._also_edited.add(name)
-
-    def old_files(self) -> set[str]:
-        """The old files that have been changed or deleted."""
-        return self.edited | self._also_edited
-
-    def new_files(self) -> set[str]:
-        return (self.new | self.copies.made).difference(self.watched, self.copies.old)
-
-    def files(self) -> list[str]:
-        return sorted(self.old_files() | self.new_files())
-
-    def old_contents(self, name: str) -> bytes | None:
-        """What a file held at the start, as far as we know."""
-        if name in self.watched:
-            with suppress(OSError):
-                return self.git("cat-file", "blob", f"{self.start}:./{name}")
-        copy = self.copies.old.get(name)
-        return contents_of(copy) if copy else None
-
-    def differences(self, old: str, new: str) -> dict[str, bool]:
-        """The files that differ between two snapshots, less our logs, and whether each is text."""
-        flags = ["-r", "-z", "--numstat", "--relative", "--ignore-submodules"]
-        differences = {}
-        for row in split_names(self.git("diff-tree", *flags, old, new, *self._scope)):
-            lines_added, _, name = row.split("\t", 2)  # A binary file has "-" for its lines.
-            if not self._is_our_log(name):
-                differences[name] = lines_added != "-"
-        return differences
-
-    def reset_index(self) -> None:
-        self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
-        shutil.copy2(self.first_index, self._index)
-
-    def _compare(self, new: set[str]) -> None:
-        """Note how our index now differs from the first snapshot."""
-        snapshot = self._snapshot()
-        differences = self.differences(self.start, snapshot)
-        # An old file seems new as well if .gitignore has stopped hiding it, but its time tells.
-        self.copies.drafts.update(filter(self.copies.is_from_a_command, new - self.new))
-        self.text = {name for name, is_text in differences.items() if is_text}
-        self.edited, self.new, self.latest = set(differences) - new, new, snapshot
-
-    def _differs_from_its_copy(self, name: str) -> bool:
-        copy = self.copies.old[name]
-        if name in self.watched and not self.copies.true_copy_of(name):
-            return False  # Git's snapshots tell us whether this one has changed.
-        if not copy:  # Its stamp has changed, and that is all we know.
-            return True
-        return state_of(copy) != state_of(self.workspace / name) and not self._is_our_log(name)
-
-    def _is_our_log(self, name: str) -> bool:
-        file = self.workspace / name
-        return is_small_file(file) and self.run_id.encode() in (contents_of(file) or b"")
-
-    def _untracked(self) -> set[str]:
-        listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
-        return set(split_names(self.git(*listing, *self._scope)))
-
-    def _add_untracked(self, untracked: set[str]) -> None:
-        """Add to our index the untracked files that are worth keeping."""
-        counts = Counter(map(top_folder, untracked))
-        few = [name for name in untracked if counts[top_folder(name)] <= MAX_UNTRACKED]
-        names = [name for name in few if is_small_file(self.workspace / name)]
-        if names:  # With --remove, a file that has vanished in the meantime is no error.
-            self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
-
-    def _snapshot(self) -> str:
-        return self.git("write-tree").decode().strip()
+def is_in_git(shell: Shell) -> bool:
+    """A folder whose files git all ignores is as good as outside."""
+    listing = ["ls-files", "--cached", "--others", "--exclude-standard"]
+    with suppress(OSError):
+        return bool(run_git(shell, *listing) or not run_git(shell, "ls-files", "--others"))
+    return False
 
 
 def split_names(output: bytes) -> list[str]:
@@ -1646,341 +1517,370 @@ def split_names(output: bytes) -> list[str]:
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
 
 
-def join_names(names: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(name) + b"\0" for name in names)
+# ==== Backup ======================================================================================
+# Nobody can tell from a command's text which files it will change. So the workspace is copied
+# before the first call, and that copy is each file's one original. Around each call we compare the
+# files' stamps: their sizes and times. A stamp that changes during a call is the run's doing. One
+# that changes between calls is the user's, and the copy is taken again.
+#
+# An old file that the run has changed is one of two kinds:
+#
+#   It goes back     in the undo if git tracks it, if the changing call named it, if it was deleted,
+#                    or if it is text that git does not ignore. That is the model's work: the patch.
+#   It is set aside  otherwise, since a build or the user's running app may own it. The undo leaves
+#                    it, but its old version is kept. So it is with our own log, and with a SQLite
+#                    database that could not go back together with its -wal or -journal.
+#
+# The undo also leaves, and names, a file that has no copy or that the user has changed too. A new
+# file always stays, since the model may have moved a user's file there. It is part of the patch
+# unless git ignores it and no call named it.
+#
+# `Watch` lists the files, `Backup` copies and sorts them, and `Undo` keeps the old versions with a
+# script. Nothing here changes a file of the user's. This section needs Tools and Git.
+
+MAX_OTHERS = 20_000  # One scan takes on at most this many files that git does not list.
+# Packages and caches can be made again. Such a folder is known by its name, or by a sign in it.
+UNWATCHED_NAMES = (".git", "node_modules", "__pycache__")
+UNWATCHED_SIGNS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+
+MAX_COPIED = 250_000_000  # This many bytes are copied of each group of files.
+MAX_NAMED = 1_000_000_000  # The files that a call names are likely to change, and get more room.
+MIN_SIZE = 10_000  # A tiny file takes time as well, so it counts as this many bytes.
+MAX_SMALL = 2_000_000  # A file of more bytes is data, and not source code.
+
+# The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
+RUN_ID = f"run-{os.urandom(4).hex()}"
+
+Stamp = tuple[int, int, int]  # size, ctime and mtime
 
 
-def top_folder(name: str) -> str:
-    """Of "venv/lib/a.py" it is "venv", and of "app.py" it is ""."""
-    return name.partition("/")[0] if "/" in name else ""
+class Watch:
+    """Which files are watched. Names are relative to the workspace, and a folder's ends in "/"."""
+
+    def __init__(self, shell: Shell, own: list[str]) -> None:
+        self.shell, self.top = shell, f"{shell.workspace}/"
+        self.names: set[str] = set()  # A file that is watched stays so.
+        self.tracked: set[str] = set()
+        self.listed: set[str] = set()  # the files that git tracks, or at least does not ignore
+        self.too_large: set[str] = set()  # the folders in which only git's files are watched
+        self.folder_modes: dict[str, int] = {}
+        self._skipped = {f"{name}/" for name in own}
+
+    def scan(self) -> dict[str, Stamp]:
+        """The stamp of each watched file."""
+        self.tracked |= self.git_files("--cached")
+        self.listed |= self.tracked | self.git_files("--others")
+        found = self.listed.union(self._other_files()) - self.names
+        skipped = tuple(self._skipped)
+        self.names |= self.tracked | {name for name in found if not name.startswith(skipped)}
+        return {name: stamp for name in self.names if (stamp := stamp_of(self.top + name))}
+
+    def git_files(self, *kinds: str) -> set[str]:
+        """Outside git there are none. A nested repository is listed as if it were one file."""
+        excluded = ["--exclude-standard", *(f"--exclude={name}" for name in UNWATCHED_NAMES)]
+        with suppress(OSError):
+            listing = run_git(self.shell, "ls-files", "-z", *kinds, *excluded)
+            return {name.removesuffix("/") for name in split_names(listing)}
+        return set()
+
+    def is_ignored(self, name: str) -> bool:
+        """If git lists no file at all, it has no say in this workspace."""
+        return bool(self.listed) and self.listed.isdisjoint([name, *map(str, Path(name).parents)])
+
+    def _other_files(self) -> Iterator[str]:
+        """Walk level by level, so that a deep heap of data cannot use up the room first."""
+        room, folders = MAX_OTHERS, [""]
+        for folder in folders:  # The list grows as we go.
+            entries = self._entries_of(folder)
+            subfolders = {name for name in entries if entries[name].is_dir(follow_symlinks=False)}
+            others = entries.keys() - subfolders - self.names - self.listed
+            if folder and any(entry.name in UNWATCHED_SIGNS for entry in entries.values()):
+                self._skipped.add(folder)
+            elif len(others) > room:
+                self.too_large.add(folder)
+            else:
+                room -= len(others)
+                folders += [f"{name}/" for name in sorted(subfolders)]
+                yield from others
+
+    def _entries_of(self, folder: str) -> dict[str, os.DirEntry[str]]:
+        if folder not in self._skipped and folder not in self.too_large:
+            with suppress(OSError), os.scandir(self.top + folder) as entries:
+                self.folder_modes.setdefault(folder, os.stat(self.top + folder).st_mode)
+                return {folder + it.name: it for it in entries if it.name not in UNWATCHED_NAMES}
+        return {}
 
 
-def is_small_file(path: Path) -> bool:
-    """Whether git can store it cheaply. A link counts, and a nested repository does not."""
-    with suppress(OSError):
-        is_readable = path.is_file() and os.access(path, os.R_OK)
-        return path.is_symlink() or (is_readable and path.stat().st_size <= MAX_FILE)
-    return False
+@dataclass
+class Change:
+    """What we know of a file that the run has changed."""
+
+    is_new: bool
+    is_named: bool = False  # whether a call that changed it also named it
+    is_shared: bool = False  # whether the user has changed it too, or may have
+    is_models_work: bool = False
 
 
-class Stamp(NamedTuple):
-    size: int
-    mode: int
-    changed_at: float  # The kernel sets this time at every change, and `cp -p` cannot fake it.
+class Backup:
+    """The originals, and what the run has changed since they were copied."""
+
+    def __init__(self, shell: Shell, own: list[str]) -> None:
+        self.shell, self.workspace, self.watch = shell, shell.workspace, Watch(shell, own)
+        self.folder = shell.private / "backup"
+        self.originals: dict[str, str] = {}  # the path of each file's copy in that folder
+        self.saves: dict[str, str] = {}  # the same for what the user saved on top of a change
+        self.changes: dict[str, Change] = {}
+        self.latest: dict[str, Stamp | None] = {}  # the files of the patch, with their stamps
+        self._own = tuple(f"{name}/" for name in own)
+        self._stamps: dict[str, Stamp] = {}  # those of the last scan
+        self._to_copy: set[str] = set()
+        self._call: Words | None = None  # the call that has run since the last scan, if any
+        self._has_begun = self._has_job = False
+
+    def before_edit(self, file: Path) -> None:
+        if file.is_relative_to(self.workspace):  # The editor's file is watched wherever it is.
+            self.watch.names.add(str(file.relative_to(self.workspace)))
+        self.before_call(file.name)
+
+    def before_call(self, command: str) -> None:
+        """Copy what the user has saved since the last call. Before the first, that is all files."""
+        self._has_begun = True
+        self.update()
+        if files := self._to_copy & self._stamps.keys():
+            # Each group has room of its own, so that images cannot crowd out uncommitted work.
+            uncommitted = files & self.watch.git_files("--modified", "--others")
+            committed = (files & self.watch.tracked) - uncommitted
+            for group in (uncommitted, committed, files - uncommitted - committed):
+                self._copy(group, MAX_COPIED)
+        words = Words(command)
+        left_out = self._stamps.keys() - self.originals.keys() - self.changes.keys()
+        self._copy(filter(words.mention, left_out), MAX_NAMED)
+        self._to_copy, self._call = set(), words
+
+    def update(self) -> None:
+        """Scan the files, and note who has changed which."""
+        if not self._has_begun:
+            return
+        has_job, stamps = self.shell.has_jobs(), self.watch.scan()
+        names = {name for name, _ in stamps.items() ^ self._stamps.items()}
+        # An old -wal is of no use without its database, so the two change together.
+        for name in names | (stamps.keys() & map(database_of, names)):
+            if not f"{name}/".startswith(self._own):
+                self._note(name, has_wal=f"{name}-wal" in stamps)
+        self._stamps, self._call, self._has_job = stamps, None, has_job
+        self.latest = {name: stamps.get(name) for name in self.changes if self._is_in_patch(name)}
+
+    def files(self) -> list[str]:
+        return sorted(self.latest)
+
+    def old_files(self) -> set[str]:
+        return {name for name in self.latest if not self.changes[name].is_new}
+
+    def old_contents(self, name: str) -> bytes | None:
+        return contents_of(Path(self.originals[name])) if name in self.originals else None
+
+    def files_to_check(self) -> list[str]:
+        """Git's files come first, so that built ones cannot push them out."""
+        return sorted(filter(self.latest.get, self.files()), key=self.watch.is_ignored)
+
+    def _note(self, name: str, has_wal: bool) -> None:
+        """Note one file whose stamp has changed."""
+        # While a job of the model's runs in the background, we cannot tell who changed an old file.
+        if self._call or (self._has_job and name in self._stamps):
+            self.changes.setdefault(name, Change(is_new=name not in self._stamps))
+        if change := self.changes.get(name):
+            change.is_named |= bool(self._call and self._call.mention(name))
+            change.is_shared |= not self._call
+            change.is_models_work = self._is_models_work(name, change)
+            is_gone_again = change.is_new and not stamp_of(self.workspace / name)
+            is_as_before = is_same(self.originals.get(name), self.workspace / name) and not has_wal
+            if is_gone_again or is_as_before:
+                del self.changes[name]
+        if not self._call:
+            self._to_copy.add(name)
+            self.drop_copy(self._copies_for(name), name)
+
+    def _is_models_work(self, name: str, change: Change) -> bool:
+        """This is the rule of the table above."""
+        file = self.workspace / name
+        if is_our_log(file):
+            return False
+        if name in self.watch.tracked or change.is_named or not stamp_of(file):
+            return True
+        # As in git, a zero byte near the start makes a file binary.
+        is_text = b"\0" not in head_of(file, 8000) + head_of(self.originals.get(name, ""), 8000)
+        return (is_text or change.is_new) and not self.watch.is_ignored(name)
+
+    def _is_in_patch(self, name: str) -> bool:
+        """A part of a database goes back only if every other part does."""
+        if self.changes[name].is_new:
+            return self.changes[name].is_models_work
+        parts = [name, *(database_of(name) + ending for ending in ("", "-wal", "-journal"))]
+        changes = [self.changes.get(it) for it in parts if it in self._stamps or it in self.changes]
+        return all(change and change.is_models_work and not change.is_new for change in changes)
+
+    def _copies_for(self, name: str) -> dict[str, str]:
+        """Once the run has changed a file, its original must stay, whatever the user saves."""
+        return self.saves if name in self.changes else self.originals
+
+    def _copy(self, names: Iterable[str], limit: int) -> None:
+        """Copy the smallest files first, while there is room. A failure never stops a call."""
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            room = min(limit, shutil.disk_usage(self.folder).free // 4)
+            for size, name in sorted((self._stamps[name][0], name) for name in names):
+                room -= max(size, MIN_SIZE)
+                if room < 0:
+                    break
+                copy = f"{self.folder}/copy-{os.urandom(8).hex()}"
+                with suppress(OSError):
+                    shutil.copy(self.watch.top + name, copy, follow_symlinks=False)
+                    self._copies_for(name)[name] = copy
+
+    def drop_copy(self, copies: dict[str, str], name: str) -> None:
+        with suppress(KeyError, OSError):
+            os.unlink(copies.pop(name))
+
+
+class Words:
+    """The words of a command, from which we tell whether it names a file."""
+
+    def __init__(self, command: str) -> None:
+        self._words = set(re.findall(r"[\w.-]+", command))
+        # `*.csv` is a wildcard that counts, whereas a bare `*` fits too much.
+        starred = set(re.findall(r"[\w.*?-]+", command)) - self._words
+        wildcards = [fnmatch.translate(word) for word in starred if word.strip(".*?-")]
+        self._wildcards = re.compile("|".join(wildcards))
+
+    def mention(self, name: str) -> bool:
+        """Whether the file's last part stands in the command, or fits a wildcard there."""
+        last_part = os.path.basename(name)
+        # Comparing word by word also finds "my notes.txt", however it is quoted.
+        stands_there = self._words.issuperset(re.findall(r"[\w.-]+", last_part))
+        return stands_there or bool(self._wildcards.fullmatch(last_part))
 
 
 def stamp_of(path: str | Path) -> Stamp | None:
-    """It is None for anything but a file or a link."""
-    with suppress(OSError):
+    """It is None for anything but a file or a link. Not even `cp -p` can set a ctime back."""
+    try:
         facts = os.lstat(path)
-        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
-            return Stamp(facts.st_size, facts.st_mode, facts.st_ctime)
-    return None
-
-
-def state_of(file: Path) -> object:
-    """Two files are the same if their states are."""
-    stamp = stamp_of(file)
-    if not stamp:
+    except OSError:
         return None
-    contents = os.readlink(file) if file.is_symlink() else contents_of(file)
-    return stamp.mode, contents
+    is_file = stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode)
+    return (facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns) if is_file else None
 
 
-# ---- Whatever a call names is copied first ----
-
-MAX_COPIES = 1_000  # For one command we copy at most this many files.
-MAX_COPIED_BYTES = 100_000_000  # Together they may be this large.
-MAX_LISTED = 50_000  # If the workspace has more files, we do not list them at the start.
-NEVER_COPIED = r"(^|/)(\.git|__pycache__|\.(pytest|mypy|ruff)_cache)/"
-
-
-class Copies:
-    """The files that calls have named and changed, each as it was before the first of them."""
-
-    def __init__(self, shell: Shell, own: list[Path], watched: dict[str, Stamp | None]) -> None:
-        self.workspace, self._folder, self._watched = shell.workspace, shell.private, watched
-        self._own = tuple(f"{path}/" for path in own)
-        self.old: dict[str, Path | None] = {}  # each old file with its copy, if we could take one
-        self.halfway: set[str] = set()  # those that had already changed when they were copied
-        self.made: set[str] = set()  # the new files that calls have named, while they are there
-        self.drafts: set[str] = set()  # the new files that we know of in other ways
-        self._first_paths: set[str] = set()  # all files before the first command, if we know them
-        self._periods: list[tuple[float, float]] = []  # when each command started and ended
-        # These are about the current command: what it names, and the copies that we may not need.
-        self._command = ""
-        self._stamps: dict[str, Stamp] = {}
-        self._pending: dict[str, Path] = {}
-
-    def before_edit(self, file: Path) -> None:
-        """If the copy fails, so does the edit."""
-        name = self._name_of(str(file))
-        if not name or name in self.old:
-            return
-        self._note_if_draft(name)
-        if file.exists() and not self._is_the_runs_own(name):
-            self.old[name] = self._copy(name)
-        else:
-            self.made.add(name)
-
-    def before_command(self, command: str) -> None:
-        if not self._periods:  # No command has run yet.
-            paths = set(itertools.islice(files_below(str(self.workspace)), MAX_LISTED))
-            self._first_paths = paths if len(paths) < MAX_LISTED else set()
-        self._command, self._stamps = command, self._stamps_of_files_in(command)
-        room = MAX_COPIED_BYTES
-        for name, stamp in self._stamps.items():
-            if name in self.old:
-                continue
-            self._note_if_draft(name)
-            if self._is_the_runs_own(name):
-                continue
-            if len(self._pending) < MAX_COPIES and stamp.size <= room:
-                with suppress(OSError):  # A failed copy never stops a command.
-                    self._pending[name] = self._copy(name)
-                    room -= stamp.size
-
-    @contextmanager
-    def command_running(self) -> Iterator[None]:
-        started = time.time()
-        time.sleep(0.01)  # The clock that stamps files can be this far behind ours.
-        try:
-            yield
-        finally:
-            self._periods.append((started, time.time()))
-
-    def after_command(self) -> None:
-        """Keep the copies of the old files that the command has changed, and note the new ones."""
-        for name in self._stamps | self._stamps_of_files_in(self._command):
-            was_old = name in self._stamps and not self._is_the_runs_own(name)
-            if stamp_of(f"{self.workspace}/{name}") == self._stamps.get(name):
-                # With a copy, the undo would take back what the user's program writes there later.
-                if name in self._pending:
-                    self._pending[name].unlink(missing_ok=True)
-            elif was_old:
-                self.old.setdefault(name, self._pending.get(name))
-            elif self.is_from_a_command(name):
-                self.made.add(name)
-        self._command, self._stamps, self._pending = "", {}, {}
-        self.made = {name for name in self.made if stamp_of(self.workspace / name)}
-
-    def is_from_a_command(self, name: str) -> bool:
-        """Whether the file was last changed while a command ran, and not by the user in between."""
-        stamp = stamp_of(f"{self.workspace}/{name}")
-        return bool(stamp and any(start < stamp.changed_at <= end for start, end in self._periods))
-
-    def true_copy_of(self, name: str) -> Path | None:
-        """The file's copy, unless there is none or it was taken halfway through the run."""
-        return None if name in self.halfway else self.old.get(name)
-
-    def _note_if_draft(self, name: str) -> None:
-        """A command may have made the file without naming it, as a test makes its log."""
-        was_missing = self._first_paths and f"{self.workspace}/{name}" not in self._first_paths
-        if was_missing and self.is_from_a_command(name):
-            self.drafts.add(name)
-
-    def _is_the_runs_own(self, name: str) -> bool:
-        """What the run has made has no original."""
-        return name in self.made or name in self.drafts
-
-    def _copy(self, name: str) -> Path:
-        """Copy the file, and note if it is no longer as it was at the start."""
-        file, first_stamp = self.workspace / name, self._watched.get(name)
-        has_new_stamp = first_stamp and first_stamp != stamp_of(file)
-        if has_new_stamp or self.is_from_a_command(name):
-            self.halfway.add(name)
-        copy = self._folder / f"copy-{os.urandom(8).hex()}"
-        return Path(shutil.copy(file, copy, follow_symlinks=False))
-
-    def _name_of(self, real_path: str) -> str:
-        """The name in the workspace, or "" if the file is not one to copy."""
-        name = real_path.removeprefix(os.path.join(self.workspace, ""))
-        is_own = f"{real_path}/".startswith(self._own)
-        return "" if name == real_path or is_own or re.search(NEVER_COPIED, name) else name
-
-    def _stamps_of_files_in(self, command: str) -> dict[str, Stamp]:
-        real = functools.cache(os.path.realpath)  # Most files share their folder with others.
-        found = {}
-        for path in filter(os.path.lexists, paths_in(command, str(self.workspace))):
-            folder, last_part = os.path.split(path)
-            place = os.path.join(real(folder), last_part)
-            # `rm link` changes a link, whereas `echo > link` changes the file that it leads to.
-            files = [place, real(place)] if os.path.islink(place) else [place]
-            for file in files:
-                if (name := self._name_of(file)) and (stamp := stamp_of(file)):
-                    found[name] = stamp
-        return found
+def is_same(copy: str | None, file: Path) -> bool:
+    """Compare the modes, and then where two links lead, or else the bytes, a block at a time."""
+    filecmp.clear_cache()  # It would trust a size and a time that it has seen before.
+    with suppress(OSError):
+        if copy and os.lstat(copy).st_mode == file.lstat().st_mode:
+            if file.is_symlink():
+                return os.readlink(copy) == os.readlink(file)
+            return filecmp.cmp(copy, file, shallow=False)
+    return False
 
 
-# ---- What a command names ----
-
-MAX_WILDCARDS = 30  # Each one lists a folder, and a long script may hold thousands.
-QUOTED = r"""\\(.)|'([^']*)'|"([^"]*)["]"""
-WORD = rf"""(?:[^\s;&|<>()`'"\\]|{QUOTED})+"""  # For bash, my\ "own file".txt is one word.
-HERE_DOCUMENT = r"""(?s)(<<-? *['"]?(\w+)\b[^\n]*)\n.*?\n\s*\2\b"""
-# Beside these words a folder stands for its files. In `pytest tests` it does not, or the undo would
-# take back what the user's own program writes there in the meantime.
-CHANGES_FOLDERS = r"\b(rm|mv|cp|rsync|rmtree|sed -i)\b| -delete\b|^ *for \w+ in [^:]*$"
+def head_of(path: str | Path, size: int) -> bytes:
+    """The first bytes of a plain file. Anything else has none."""
+    if os.path.isfile(path) and not os.path.islink(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(size)
+    return b""
 
 
-def paths_in(command: str, workspace: str) -> Iterator[str]:
-    """Every path that a command may mean. A wrong guess costs only a copy, so we guess freely."""
-    command = re.sub(r"\$PWD\b|\$\{PWD\}|\$\(pwd\)", ".", command.replace("\\\n", ""))
-    starts = {workspace}  # A relative path may start from any folder that the command goes to.
-    for target in re.finditer(rf"\b(?:cd|pushd) +({WORD})", command):
-        places = [os.path.join(start, words_in(target[1])[0]) for start in starts]
-        starts.update(map(os.path.realpath, filter(os.path.isdir, places)))
-
-    steps = [step for step in re.split(r"&&|[;\n]", command) if re.search(CHANGES_FOLDERS, step)]
-    operands = [word for step in steps for word in words_in(step)]
-    if "." in operands or "./" in operands:  # `cp conf/.env .` writes to .env.
-        operands += [os.path.basename(word) for word in operands]
-    words = words_in(command) + operands
-    for start in starts:
-        yield from expand(words, start, workspace)
-        for path in filter(os.path.isdir, expand(operands, start, workspace)):
-            if os.path.realpath(path).startswith(f"{workspace}/"):
-                yield from files_below(path)
+def is_our_log(file: Path) -> bool:
+    return RUN_ID.encode() in head_of(file, MAX_SMALL)
 
 
-def words_in(command: str) -> list[str]:
-    """The words as bash reads them, and then those of any script inside the command."""
-    as_typed = re.finditer(WORD, re.sub(HERE_DOCUMENT, r"\1", command))
-    words = [os.path.expanduser(re.sub(QUOTED, r"\1\2\3", word[0])) for word in as_typed]
-    # A wildcard can stand in for a list, such as a.{py,txt}.
-    words = [re.sub(r"\{[\w.-]*,[\w.,-]*\}", "*", word) for word in words]
-    # These find the name in python -c "open('a b.txt')". There, a lone star is a product.
-    inner = re.findall(r"""[^\s;&|<>(){}`'",=:]+""", command)
-    inner += re.findall(r"'([^'\n]*)'", command) + re.findall(r'"([^"\n]*)"', command)
-    return words + [word for word in inner if word.strip("*")]
+def is_small_file(path: Path) -> bool:
+    """A link counts, whereas a nested repository or a file that we may not read does not."""
+    stamp = stamp_of(path)
+    return bool(stamp and stamp[0] <= MAX_SMALL and (path.is_symlink() or os.access(path, os.R_OK)))
 
 
-def expand(words: list[str], start: str, workspace: str) -> Iterator[str]:
-    """The words as paths. What wildcards find comes last, since it may pass the limit on copies."""
-    words = [word for word in dict.fromkeys(words) if word]
-    yield from (os.path.join(start, word) for word in words)
-    wildcards = [word for word in words if re.search(r"[*?[]", word) and len(word) < 300]
-    for wildcard in wildcards[:MAX_WILDCARDS]:
-        if os.path.realpath(os.path.join(start, wildcard)).startswith(workspace):
-            yield from (os.path.join(start, path) for path in glob.glob(wildcard, root_dir=start))
-
-
-def files_below(folder: str) -> Iterator[str]:
-    """Installed packages stay out, because putting back only some would break a reinstall."""
-    for parent, subfolders, files in os.walk(folder):
-        if Path(parent).name in (".git", "node_modules") or "pyvenv.cfg" in files:
-            subfolders.clear()  # This keeps the walk from going down there.
-        else:  # A link to a folder is among the subfolders.
-            yield from (os.path.join(parent, name) for name in files + subfolders)
+def database_of(name: str) -> str:
+    """SQLite keeps a database's newest changes in files beside it. Any other name stays."""
+    return re.sub(r"-(wal|journal|shm)$", "", name)
 
 
 # ---- The undo ----
 
-NO_COPY = "no copy of it could be kept"
-HALFWAY = "it had already changed during the run when its copy was taken"
-FILTERED = "there is only git's version, without what git filters out"
-
 
 class Undo:
-    """A private folder with the changed files in before/ and after/, and the script undo.py."""
+    """A private folder with the old versions of the changed files, and the script undo.py.
 
-    def __init__(self, patch: Patch) -> None:
-        self.patch = patch
-        self.folder = Path(tempfile.mkdtemp(prefix="undo-")).resolve()
-        self.before, self.after = self.folder / "before", self.folder / "after"
-        self.diff_command = shlex.join(["diff", "-ruN", str(self.before), str(self.after)])
-        self.faults: dict[str, str] = {}  # the old files that cannot come back whole, and why
-        self._from_git = patch.shell.private / "from-git"
+    before/ and after/ hold the patch, and aside/ the old versions of what was set aside. If the
+    run has overwritten what the user saved on top of an earlier change, yours/ holds that save.
+    """
+
+    def __init__(self, backup: Backup) -> None:
+        self.backup, self.old = backup, backup.old_files()
+        self.folder = backup.shell.private.with_name(f"undo-{os.urandom(4).hex()}")
+        self.shared = {name for name in self.old if backup.changes[name].is_shared}
+        self.aside = backup.changes.keys() - backup.latest.keys()
 
     def save(self) -> str:
-        """Fill the folder, and return the command that runs the script."""
-        self.before.mkdir()
-        self.after.mkdir()
-        old, new = sorted(self.patch.old_files()), sorted(self.patch.new_files())
-        uncopied = [name for name in old if not self.patch.copies.true_copy_of(name)]
-        self._check_out([name for name in uncopied if name in self.patch.watched])
-        to_put_back = []
-        for name in old:
-            try:
-                if self._save_both_versions(name):
-                    to_put_back.append(name)
-            except OSError as error:  # One file that cannot be saved costs only its own undo.
-                self.faults[name] = str(error)
-        for name in new:  # These are copied only for the diff, so a large one is not worth it.
-            is_shown = name in self.patch.text or name in self.patch.copies.made
-            if is_shown and is_small_file(self.patch.workspace / name):
-                with suppress(OSError):
-                    self._save_after(name)
+        """Return the command that runs the script, or "" if no old file is part of the patch."""
+        backup = self.backup
+        # What the workspace still has needs no copy. Dropping those makes room on a full disk.
+        for name in backup.originals.keys() - backup.changes.keys():
+            backup.drop_copy(backup.originals, name)
+        for name, copy in list(backup.saves.items()):
+            if is_same(copy, backup.workspace / name):
+                backup.drop_copy(backup.saves, name)
+        if not (self.old or backup.originals or backup.saves):
+            return ""
+        for name, copy in backup.originals.items():
+            self._put(os.rename, copy, "before" if name in self.old else "aside", name)
+        for name, copy in backup.saves.items():
+            self._put(os.rename, copy, "yours", name)
+        try:
+            return self._write_script() if self.old else ""
+        except OSError as error:
+            raise OSError(f"{error}. There is no undo, but see {self.folder}") from None
+        finally:
+            backup.folder.rename(self.folder)  # This works even on a full disk.
 
-        workspace = str(self.patch.workspace)
-        plan = {"workspace": workspace, "old": to_put_back, "new": new, "faults": self.faults}
-        (self.folder / "plan.json").write_text(json.dumps(plan))
-        (self.folder / "undo.py").write_text(UNDO_SCRIPT)
+    def remarks(self) -> dict[str, Iterable[str]]:
+        """The files that the undo will not put back, under the reason why."""
+        changes, copied = self.backup.changes, self.backup.originals.keys()
+        new = {name for name in changes if changes[name].is_new}
+        return {
+            f"Set aside, with the old versions in {self.folder}/aside": self.aside & copied,
+            "Set aside, and new, so there is no old version": self.aside & new,
+            "Changed, but no copy of the old version could be kept": changes.keys() - new - copied,
+            "Changed between calls too, so the undo leaves them": self.shared,
+            f"Overwritten after you saved them; see {self.folder}/yours": self.backup.saves,
+            "Too large to watch": {f"./{folder}" for folder in self.backup.watch.too_large},
+        }
+
+    def _write_script(self) -> str:
+        plan = {
+            "workspace": str(self.backup.workspace),
+            "old": sorted(self.old),
+            "shared": sorted(self.shared),
+            "left": sorted(self.backup.changes.keys() - self.old),
+            "folder_modes": self.backup.watch.folder_modes,
+        }
+        (self.backup.folder / "plan.json").write_text(json.dumps(plan))
+        (self.backup.folder / "undo.py").write_text(UNDO_SCRIPT)
+        copy = functools.partial(shutil.copy, follow_symlinks=False)
+        for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
+            file = self.backup.workspace / name
+            # Without an original it is copied only for the diff, so a large one is not worth it.
+            if name in self.backup.originals or is_small_file(file):
+                self._put(copy, file, "after", name)
         return shlex.join([sys.executable, str(self.folder / "undo.py")])
 
-    def _check_out(self, names: list[str]) -> None:
-        """Have git write out its first version of each file."""
-        try:
-            self.patch.reset_index()
-            command = ["checkout-index", "--force", f"--prefix={self._from_git}/", "-z", "--stdin"]
-            self.patch.git(*command, stdin=join_names(names))
-        except OSError:  # Git may have stopped at one bad file, so each gets a try of its own.
-            if len(names) > 1:
-                for name in names:
-                    self._check_out([name])
-
-    def _save_both_versions(self, name: str) -> bool:
-        """Return whether the old one may go back."""
-        original, fault = self._best_original(name)
-        original.rename(place_for(self.before / name))  # This works even on a full disk.
-        self._save_after(name)
-        if fault:
-            self.faults[name] = fault
-        # A notebook without its results is better than none, but must not replace one with them.
-        return fault != FILTERED or not os.path.lexists(self.patch.workspace / name)
-
-    def _save_after(self, name: str) -> None:
-        file = self.patch.workspace / name
-        is_below_a_link = file.parent.resolve() != file.parent  # The name then means another file.
-        if stamp_of(file) and not is_below_a_link:
-            shutil.copy(file, place_for(self.after / name), follow_symlinks=False)
-
-    def _best_original(self, name: str) -> tuple[Path, str]:
-        """The version that is nearest to the file's first state, and what is wrong with it."""
-        if copy := self.patch.copies.true_copy_of(name):
-            return copy, ""
-        stamp = self.patch.watched.get(name)
-        from_git = self._from_git / self.patch.workspace.relative_to(self.patch.top) / name
-        git_has_it = stamp and stamp_of(from_git)
-        if stamp and git_has_it and undo_conversions(from_git, stamp):
-            return from_git, ""
-        if copy := self.patch.copies.old.get(name):
-            return copy, HALFWAY
-        if git_has_it:
-            return from_git, FILTERED
-        raise OSError(NO_COPY)
-
-
-def undo_conversions(file: Path, old: Stamp) -> bool:
-    """Give git's version its old mode and line ends. Its size tells whether that is all."""
-    if file.is_symlink():
-        return True
-    data = file.read_bytes()
-    with_lf = data.replace(b"\r\n", b"\n")
-    versions = (data, with_lf, with_lf.replace(b"\n", b"\r\n"))
-    fitting = [version for version in versions if len(version) == old.size]
-    if fitting:
-        file.write_bytes(fitting[0])
-    file.chmod(old.mode)  # Git knows only whether a file can be run.
-    return bool(fitting)
-
-
-def place_for(file: Path) -> Path:
-    """Make the file's folder, but never below a link, which could lead to the user's files."""
-    if file.parent.resolve() != file.parent:
-        raise OSError("a link is in the place of its folder")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
+    def _put(self, put: Callable[[Any, Path], object], file: Any, part: str, name: str) -> None:
+        """One file that cannot be saved costs only its own undo, and the script then names it."""
+        target = self.backup.folder / part / name
+        # A link that we have saved could lead to the user's files, so nothing goes below one.
+        if os.path.realpath(target.parent) == str(target.parent):
+            with suppress(OSError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                put(file, target)
 
 
 UNDO_SCRIPT = """\
@@ -1988,45 +1888,58 @@ UNDO_SCRIPT = """\
 # So this loses nothing, and can be run twice.
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
 
 def state(path):
-    if path.is_symlink():
-        return os.readlink(path)
-    return (path.read_bytes(), path.stat().st_mode) if path.is_file() else path.exists()
+    if path.is_symlink() or not path.is_file():
+        return os.readlink(path) if path.is_symlink() else path.exists()
+    with path.open("rb") as file:  # A large file is read a block at a time.
+        return path.stat().st_mode, [hash(block) for block in iter(lambda: file.read(2**20), b"")]
+
+
+def put_back(name, file, old):
+    if not os.path.lexists(old):
+        raise OSError("no copy of it could be kept")
+    if os.path.realpath(file.parent) != str(file.parent):
+        raise OSError("a link is in the place of its folder")
+    # A SQLite database with a log of another age is malformed, so they go back only together.
+    database = re.sub(r"-(wal|journal|shm)$", "", name)
+    for part in {name, database, f"{database}-wal", f"{database}-journal"}:
+        known = (state(here / version / part) for version in ("after", "before"))
+        if part in plan["shared"] or part in faults or state(workspace / part) not in known:
+            raise OSError(f"{part!r} is not as the run's calls left it")
+    for folder in reversed(Path(name).parents):
+        if not (workspace / folder).exists():
+            (workspace / folder).mkdir()
+            (workspace / folder).chmod(plan["folder_modes"].get(f"{folder}/", 0o700))
+    if file.is_symlink() or old.is_symlink():  # Writing through a link would hit another file.
+        file.unlink(missing_ok=True)
+    shutil.copyfile(old, file, follow_symlinks=False)  # This writes in place.
+    shutil.copymode(old, file, follow_symlinks=False)
 
 
 here = Path(__file__).parent
 plan = json.loads((here / "plan.json").read_text())
-workspace, faults, count = Path(plan["workspace"]), plan["faults"], 0
+workspace, faults, count = Path(plan["workspace"]), {}, 0
+for name in plan["left"]:
+    print(f"New or set aside, and left as it is: {name!r}")
 for name in plan["old"]:
     file, old = workspace / name, here / "before" / name
     try:
-        if state(file) == state(old):
-            continue
-        if state(file) != state(here / "after" / name) or file.parent.resolve() != file.parent:
-            raise OSError("it has changed since the run, or something else is in its place")
-        if file.is_symlink() or old.is_symlink():  # Writing through a link would hit another file.
-            file.unlink(missing_ok=True)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(old, file, follow_symlinks=False)  # This writes in place.
-        shutil.copymode(old, file, follow_symlinks=False)
-        print(f"Put back: {name!r}")
-        count += 1
+        if not os.path.lexists(old) or state(file) != state(old):
+            put_back(name, file, old)
+            print(f"Put back: {name!r}")
+            count += 1
     except OSError as error:
-        faults[name] = error
+        faults[name] = f"{error}. See {old}" if os.path.lexists(old) else error
 if not (count or faults):
-    print("There was nothing to do: every old file is as it was before the run.")
-for name in plan["new"]:
-    if os.path.lexists(workspace / name):
-        print(f"New, and left in place: {name!r}")
+    print("There was nothing to do: each file that the undo covers is as it was before the run.")
 for name, fault in faults.items():
-    old = here / "before" / name
-    hint = f" See {old}" if os.path.lexists(old) else ""
-    print(f"Not as it was: {name!r}: {fault}.{hint}", file=sys.stderr)
+    print(f"Not put back: {name!r}: {fault}", file=sys.stderr)
 sys.exit(1 if faults else 0)
 """
 
@@ -2076,9 +1989,9 @@ def solve(
     client = client or Client.from_env(patience=time_limit)
     clock = Clock(time_limit)
     with clock.catching_signals(), closing(Shell(workspace, memory_limit)) as shell:
-        patch = Patch(shell, ignore)
-        client.on_event("notice", f"{patch.run_id}: {task_file or 'a task'} in {shell.workspace}")
-        job_class = ContestJob if source_only else Job
+        client.on_event("notice", f"{RUN_ID}: {task_file or 'a task'} in {shell.workspace}")
+        job_class, patch_class = (ContestJob, Snapshots) if source_only else (Job, Backup)
+        patch = patch_class(shell, own_names(shell, ignore))
         job = job_class(client, patch, clock, check, max_attempts)
         result = job.work(task)
         shell.kill_all()  # No command may still be writing during the last look at the files.
@@ -2089,7 +2002,7 @@ def solve(
         result.changed = patch.files()
 
     is_finished = result.status == "success"
-    has_outcome = bool(result.changed) if patch.start else is_finished
+    has_outcome = bool(result.changed) if job.is_in_git else is_finished
     # A patch is worth having even if the time ran out, unless it has failed one of the checks.
     passes_checks = not job.syntax_errors and (is_finished or not check)
     result.ok = has_outcome and passes_checks and not job.server_failed
@@ -2098,31 +2011,35 @@ def solve(
     return result
 
 
+def own_names(shell: Shell, ignore: Iterable[str | Path]) -> list[str]:
+    """The files and folders in the workspace that are the agent's own, and no part of the patch."""
+    paths = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
+    return [str(it.relative_to(shell.workspace)) for it in paths if shell.workspace in it.parents]
+
+
 def closing_lines(result: Result, job: Job) -> Iterator[str]:
     if result.status != "success":
         yield f"{result.status}: {result.answer}"
-    if job.syntax_errors:
-        yield f"These files do not compile: {', '.join(job.syntax_errors)}"
-    yield from list_of_changes(job.patch)
-    if not job.is_tracked:
-        yield "Git could not follow the run, so only the files that a call named are known."
-    elif not result.changed:
-        yield "Changed files: none"
-    if job.undo:
-        if job.undo.faults:
-            yield f"The undo is not whole for: {clip(', '.join(job.undo.faults), 1000)}"
-        yield f"To see this run's change alone, run:\n{job.undo.diff_command}"
-    if result.undo:
-        yield f"To put the old files back (new ones stay), run:\n{result.undo}"
-
-
-def list_of_changes(patch: Patch) -> Iterator[str]:
-    old = patch.old_files()
-    deleted = {name for name in old if not stamp_of(patch.workspace / name)}
-    groups = {"Changed": old - deleted, "New": patch.new_files(), "Deleted": deleted}
+    old = job.patch.old_files()
+    deleted = {name for name in old if not stamp_of(job.shell.workspace / name)}
+    groups: dict[str, Iterable[str]] = {
+        "These files do not compile": job.syntax_errors,
+        "Changed files": old - deleted,
+        "New files": set(result.changed) - old,
+        "Deleted files": deleted,
+        **(job.undo.remarks() if job.undo else {}),
+    }
     for title, names in groups.items():
         if names:
-            yield f"{title} files: {clip(', '.join(sorted(names)), 1000)}"
+            yield f"{title}: {clip(', '.join(sorted(names)), 1000)}"
+    if not job.is_tracked:
+        yield "Git could not follow the run, so more may have changed."
+    elif not any(groups.values()):
+        yield "Changed files: none"
+    if job.undo and result.undo:
+        diff = ["diff", "-ruN", f"{job.undo.folder}/before", f"{job.undo.folder}/after"]
+        yield f"To see this run's change alone, run:\n{shlex.join(diff)}"
+        yield f"To put the old files back (new ones stay), run:\n{result.undo}"
 
 
 class Stop(BaseException):
@@ -2172,21 +2089,22 @@ class Job:
     """One everyday run: what the model is told, and what its answer must pass."""
 
     client: Client
-    patch: Patch
+    patch: Backup | Snapshots  # Either kind knows which files have changed, and what they held.
     clock: Clock
     check: str  # the user's command that must pass, if any
     attempts_left: int
 
     def __post_init__(self) -> None:
         self.shell = self.patch.shell
-        self.editor = Editor(self.shell, self.patch.copies.before_edit)
+        self.editor = Editor(self.shell, self.patch.before_edit)
         self.undo: Undo | None = None
         self.earlier_turns = self.client.usage["turns"]  # The client may have worked before.
         self.answers: list[str] = []  # the model's latest replies in a row that had no call
         self.last_answer_turn = 0
         self.syntax_errors: dict[str, str] = {}
         self.compile = functools.cache(self._compile)  # Most calls change no file.
-        self.is_tracked = False  # whether the newest snapshot worked, so that `patch` is up to date
+        self.is_in_git = False
+        self.is_tracked = False  # whether `patch` is up to date
         self.server_failed = False  # whether the client gave up on the server
 
     @property
@@ -2221,11 +2139,7 @@ class Job:
     def prepare(self) -> None:
         self.shell.env = without_key(self.shell.env, self.client.api_key)
         protect_git(self.shell)
-        try:
-            self.patch.begin()
-        except OSError as error:
-            notice = f"Only the files that a call names can be undone here ({error})"
-            self.client.on_event("notice", notice)
+        self.is_in_git = is_in_git(self.shell)
 
     def prompt(self, issue: str) -> str:
         tracked = []
@@ -2258,38 +2172,29 @@ class Job:
     def bash(self, command: str, timeout: float = 0) -> str:
         """Run a command in a fresh shell in the workspace. Also for reading files.
         timeout: seconds, default 60."""
-        self.before_bash(command)
         output, _ = self.run_command(command, timeout or 60)
         return output or "(no output)"
 
-    def before_bash(self, command: str) -> None:
-        self.patch.copies.before_command(command)
-
     def run_command(self, command: str, timeout: float) -> tuple[str, int]:
         """No command gets over half of the time left, so one that hangs does not end the run."""
+        if isinstance(self.patch, Backup):
+            self.patch.before_call(command)
         timeout = min(timeout, self.clock.seconds_left() / 2)
-        with self.patch.copies.command_running():
-            return self.shell.run(command, max(timeout, 1))
+        return self.shell.run(command, max(timeout, 1))
 
     def checkpoint(self) -> None:
         """Bring `patch` and `syntax_errors` up to date, and report a change."""
-        last_snapshot = self.patch.latest
+        earlier = self.patch.latest
         try:
             self.patch.update()
-            self.is_tracked = bool(self.patch.start)
-        except OSError:  # We are outside git, or a command has damaged it. The run can go on.
+            self.is_tracked = True
+        except OSError:  # Snapshots fail outside git, or if a command has damaged it. We can go on.
             self.is_tracked = False
-        names = self.files_to_compile()[:MAX_COMPILED]
-        errors = {name: self.new_syntax_error(name) for name in names}
+        names = [name for name in self.patch.files_to_check() if name.endswith((".py", ".ipynb"))]
+        errors = {name: self.new_syntax_error(name) for name in names[:MAX_COMPILED]}
         self.syntax_errors = {name: error for name, error in errors.items() if error}
-        if self.patch.latest != last_snapshot:
+        if self.patch.latest != earlier:
             self.client.on_event("patch", self.patch.files())
-
-    def files_to_compile(self) -> list[str]:
-        """Those that git shows come first, so that built files cannot push them out."""
-        others = (self.patch.old_files() | self.patch.copies.made) - self.patch.text
-        names = sorted(self.patch.text) + sorted(others)
-        return [name for name in names if name.endswith((".py", ".ipynb"))]
 
     def new_syntax_error(self, name: str) -> str:
         """A file that never compiled, such as a template, is not the model's fault."""
@@ -2346,7 +2251,9 @@ class Job:
 
     def run_checks(self) -> str:
         """Object if the code does not compile or the check fails. That uses up an attempt."""
-        output, status = self.run_command(self.check or "true", self.clock.time_limit)
+        output, status = "", 0
+        if self.check:
+            output, status = self.run_command(self.check, self.clock.time_limit)
         if status == 0 and not self.syntax_errors:
             return ""
         self.answers = []
@@ -2358,16 +2265,15 @@ class Job:
 
     def hand_in(self, result: Result) -> None:
         """Leave the files as they are, and give the result its undo."""
+        assert isinstance(self.patch, Backup)
         try:
             self.checkpoint()
-            self.patch.find_unseen_changes()
-            if self.patch.old_files():
-                self.undo = Undo(self.patch)
-                result.undo = self.undo.save()
+            self.undo = Undo(self.patch)
+            result.undo = self.undo.save()
         finally:
             # The shell would remove its scratch folder, where the model may have put a user's file.
             if any(self.shell.scratch.glob("*")):
-                kept = self.shell.scratch.with_name(f"scratch-{self.patch.run_id}")
+                kept = self.shell.scratch.with_name(f"scratch-{os.urandom(4).hex()}")
                 self.shell.scratch.rename(kept)  # This works even on a full disk.
                 self.client.on_event("notice", f"The model's scratch files are kept in {kept}")
 
@@ -2401,6 +2307,7 @@ def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[
 # is urged to make one of its own. At the end a lost fix is put back, and only source code stays.
 # This section needs all those above, and nothing but `--source-only` needs it.
 
+MAX_UNTRACKED = 1_000  # A top folder with more untracked files, such as a venv, is in no snapshot.
 READING_TURNS = 12  # In recorded runs that went well, the model had made an edit by then.
 
 NO_FIX_NOTE = "No existing source file has changed. Call the edit tool to make the fix."
@@ -2463,8 +2370,117 @@ fi
 """
 
 
+class Snapshots:
+    """What has changed in the workspace since `begin`. Names are relative to the workspace.
+
+    A snapshot is what git calls a tree: an id for the contents of all files. Git takes it with an
+    index and an object folder of our own, so .git stays as it is.
+    """
+
+    def __init__(self, shell: Shell, own: list[str]) -> None:
+        self.shell, self.workspace = shell, shell.workspace
+        self.start = self.latest = ""  # These snapshots stay empty outside git.
+        self.edited: set[str] = set()  # the old files that differ in the latest snapshot
+        self.new: set[str] = set()  # the files that git did not see at the start
+        self.text: set[str] = set()  # the edited and new files that git can show as text
+        self.store = shell.private / "store"
+        self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
+        self._index = self.store / "latest-index"
+        self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
+        self._unseen: dict[str, bytes | None] = {}
+        self._scope = ["--", ".", *(f":(exclude,literal){name}" for name in own)]
+
+    def git(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        """Run git with our index and our object folder in place of the user's."""
+        index, objects = str(self._index), str(self.store / "objects")
+        places = {"GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": objects}
+        return run_git(self.shell, *arguments, stdin=stdin, **places)
+
+    def begin(self) -> None:
+        """Take the first snapshot, with any uncommitted work in it, or raise OSError."""
+        # `alternates` lets git read the real objects, while it writes new ones to our folder.
+        real_objects = git_path(self.shell, "--git-common-dir") / "objects"
+        (self.store / "objects/info").mkdir(parents=True)
+        (self.store / "objects/info/alternates").write_bytes(os.fsencode(real_objects))
+        # Git trusts an index as far as its time allows, so the copy must keep that time.
+        with suppress(FileNotFoundError):  # A new repository has no index yet.
+            shutil.copy2(git_path(self.shell, "--git-dir") / "index", self._index)
+        self._left_out = self._untracked()
+        snapshot = self._snapshot(self._left_out)
+        shutil.copy2(self._index, self.first_index)
+        self.start = self.latest = snapshot
+
+    def before_edit(self, file: Path) -> None:
+        """A snapshot lacks an ignored file, for one, so we remember what the editor found there."""
+        name = os.path.relpath(file, self.workspace)
+        is_known = name in self.new or self.old_contents(name) is not None
+        if not (is_known or file.is_relative_to(self.shell.scratch)):
+            self._unseen.setdefault(name, contents_of(file))
+
+    def update(self) -> None:
+        """Take a snapshot. If git raises OSError, what we know is out of date."""
+        self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
+        shutil.copy2(self.first_index, self._index)
+        new = self._untracked() - self._left_out
+        snapshot = self._snapshot(new)
+        differences = self.differences(self.start, snapshot)
+        self.text = {name for name, is_text in differences.items() if is_text}
+        self.edited, self.new, self.latest = set(differences) - new, new, snapshot
+
+    def files(self) -> list[str]:
+        unseen = {it for it, old in self._unseen.items() if old != contents_of(self.workspace / it)}
+        return sorted(self.edited | self.new | unseen)
+
+    def old_files(self) -> set[str]:
+        return self.edited | {name for name in self.files() if self._unseen.get(name) is not None}
+
+    def old_contents(self, name: str) -> bytes | None:
+        with suppress(OSError):
+            return self.git("cat-file", "blob", f"{self.start}:./{name}")
+        return self._unseen.get(name)
+
+    def files_to_check(self) -> list[str]:
+        """Tests are not handed in, so they need not compile."""
+        return [name for name in [*sorted(self.text), *self._unseen] if not is_test(name)]
+
+    def differences(self, old: str, new: str) -> dict[str, bool]:
+        """The files that differ between two snapshots, less our logs, and whether each is text."""
+        flags = ["-r", "-z", "--numstat", "--relative", "--ignore-submodules"]
+        differences = {}
+        for row in split_names(self.git("diff-tree", *flags, old, new, *self._scope)):
+            lines_added, _, name = row.split("\t", 2)  # A binary file has "-" for its lines.
+            if not is_our_log(self.workspace / name):
+                differences[name] = lines_added != "-"
+        return differences
+
+    def _untracked(self) -> set[str]:
+        listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
+        return set(split_names(self.git(*listing, *self._scope)))
+
+    def _snapshot(self, untracked: set[str]) -> str:
+        """Take a snapshot of the tracked files, and of those untracked ones that are worth it."""
+        self.git("add", "--update")
+        counts = Counter(map(top_folder, untracked))
+        few = [name for name in untracked if counts[top_folder(name)] <= MAX_UNTRACKED]
+        names = [name for name in few if is_small_file(self.workspace / name)]
+        if names:  # With --remove, a file that has vanished in the meantime is no error.
+            self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
+        return self.git("write-tree").decode().strip()
+
+
+def join_names(names: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(name) + b"\0" for name in names)
+
+
+def top_folder(name: str) -> str:
+    """Of "venv/lib/a.py" it is "venv", and of "app.py" it is ""."""
+    return name.partition("/")[0] if "/" in name else ""
+
+
 class ContestJob(Job):
     """A run in a disposable checkout."""
+
+    patch: Snapshots
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -2481,9 +2497,12 @@ class ContestJob(Job):
         # A container sees all of its host's cores, but may use only two.
         self.shell.env |= {"OMP_NUM_THREADS": "2", "DJANGO_TEST_PROCESSES": "2"}
         super().prepare()
-        with suppress(OSError):  # If git fails, the model keeps the one that only reads.
-            self.make_throwaway()
-            install_git(self.shell, THROWAWAY_RULE + READ_ONLY_RULE)
+        if self.is_in_git:
+            with suppress(OSError):  # If git fails, the model keeps the one that only reads.
+                self.patch.begin()
+                self.make_throwaway()
+                install_git(self.shell, THROWAWAY_RULE + READ_ONLY_RULE)
+        self.is_in_git = bool(self.patch.start)
 
     # The throw-away git
 
@@ -2505,7 +2524,8 @@ class ContestJob(Job):
 
     def throwaway_git(self, *arguments: str, stdin: bytes = b"") -> bytes:
         """Run the real git on the workspace's files, with the throw-away one in place of .git."""
-        places = ["--git-dir", str(self.throwaway), "--work-tree", str(self.patch.top)]
+        top = git_path(self.shell, "--show-toplevel")
+        places = ["--git-dir", str(self.throwaway), "--work-tree", str(top)]
         return run_git(self.shell, *places, *arguments, stdin=stdin)
 
     def newest_stash(self) -> str:
@@ -2535,11 +2555,11 @@ class ContestJob(Job):
 
     def bash(self, command: str, timeout: float = 0) -> str:
         # It has no docstring, so the model reads the one of `Job.bash`.
+        self.turn_back_if_unwanted(command)
         output = super().bash(command, timeout)
         return output + STASH_NOTE if self.put_back_stashes() else output
 
-    def before_bash(self, command: str) -> None:
-        """There is no undo, so nothing is copied. But two kinds of command are turned back."""
+    def turn_back_if_unwanted(self, command: str) -> None:
         for pattern in FORBIDDEN_SEARCHES:
             if found := re.search(pattern, command):
                 raise PermissionError(SEARCH_NOTE.format(found[0].strip()))
@@ -2565,10 +2585,6 @@ class ContestJob(Job):
         return super().why_unfinished(says_done)
 
     # Handing in
-
-    def files_to_compile(self) -> list[str]:
-        """Tests are not handed in, so they need not compile."""
-        return [name for name in super().files_to_compile() if not is_test(name)]
 
     def source_files(self) -> set[str]:
         """The changed files, old or new, that are neither tests nor binary."""
@@ -2628,7 +2644,7 @@ class ContestJob(Job):
             return
         self.restore(self.patch.edited - source, self.patch.start, "Only source is handed in")
 
-        # Python's caches are binary too. `Patch` overlooks them, but the grader does not.
+        # Python's caches are binary too. The snapshots overlook them, but the grader does not.
         caches = self.patch.git("ls-files", "-z", "-o", "--exclude-standard", "*__pycache__/*")
         unwanted = sorted((self.patch.new - source).union(split_names(caches)))
         for name in unwanted:

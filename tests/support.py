@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import socket
 import subprocess
 import sys
@@ -57,6 +58,12 @@ def contents_of(folder):
 def undo(result):
     """Paste the run's undo into a shell."""
     return subprocess.run(result.undo, shell=True, cwd="/", capture_output=True, text=True)
+
+
+def kept(notices, part):
+    """The files in one part of the undo's folder, which the closing lines must have named."""
+    folder = re.search(r"/\S*/undo-\w+", "\n".join(notices))
+    return contents_of(Path(folder[0], part)) if folder else {}
 
 
 def write_files(folder, files):

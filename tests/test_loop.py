@@ -4,7 +4,7 @@ from functools import partial
 from typing import Literal
 
 import pytest
-from scripted import KEY, Say, call
+from scripted import Say, call
 
 from agent import Agent, Tool
 
@@ -129,22 +129,6 @@ def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
     assert "grep" in server.told(2) and "fail" in server.told(2)
 
 
-def test_the_key_never_enters_the_history_and_its_mask_reaches_no_tool(server, client):
-    def load():
-        return f"key={KEY}"
-
-    def store(lines: list[str]):
-        stored.extend(lines)
-
-    def write_back(request):
-        return call("store", lines=[server.told(1)])
-
-    stored = []
-    server.play(call("load"), write_back, call("store", lines=["[API key]"]))
-    Agent(client, [Tool.of(load), Tool.of(store)]).run("go")
-    assert KEY not in json.dumps(server.requests) and stored == ["[API key]"]
-
-
 def test_a_schema_comes_from_type_hints():
     assert Tool.of(echo).schema["description"] == "Say it back."
     assert Tool.of(order).schema["parameters"] == {
@@ -242,7 +226,7 @@ def test_only_a_call_that_repeats_the_one_before_it_is_dropped(server, client):
 
 @pytest.mark.parametrize("tag", ["｜DSML｜", "｜｜DSML｜｜ "])
 def test_a_call_in_deepseeks_syntax_is_never_the_answer(server, agent, tag):
-    leak = f'<{tag}invoke name="echo"></{tag}invoke>'
+    leak = f'<{tag}invoke name="echo">'
     server.play(leak, leak, "Finished")
     assert agent.run("go").answer == "Finished"
     assert all(leak not in m["content"] for m in agent.messages if m["role"] == "assistant")

@@ -97,16 +97,21 @@ def test_outside_git_a_finished_run_is_ok(repo, tmp_path, attempt, folder, sourc
 
 @pytest.mark.parametrize("ending", [[], [STOP]])
 @pytest.mark.parametrize("folder", ["plain", "repo"])
-def test_code_that_does_not_compile_is_never_ok(tmp_path, attempt, folder, ending):
+@pytest.mark.parametrize("source_only", [True, False])
+def test_code_that_does_not_compile_is_never_ok(tmp_path, attempt, folder, ending, source_only):
     write_files(tmp_path / folder, {"calc.py": BUGGY})
-    result = attempt(edit("a - b", "(a"), *ending, workspace=tmp_path / folder)
+    result = attempt(
+        edit("a - b", "(a"), *ending, workspace=tmp_path / folder, source_only=source_only
+    )
     assert (result.ok, result.changed) == (False, ["calc.py"])
 
 
-def test_an_ignored_file_that_the_editor_changes_is_a_change(repo, attempt):
+@pytest.mark.parametrize("source_only", [True, False])
+def test_an_ignored_file_that_the_editor_changes_is_a_change(repo, attempt, source_only):
     repo.commit({".gitignore": ".env*\n"})
     repo.write({".env": "PORT=80\n", ".env.same": "A=1\n"})
-    result = attempt(edit("80", "81", ".env"), write(".env.new"), write(".env.same", "A=1\n"))
+    steps = [edit("80", "81", ".env"), write(".env.new"), write(".env.same", "A=1\n")]
+    result = attempt(*steps, write("$TMPDIR/scratch"), source_only=source_only)
     assert (result.ok, result.changed) == (True, [".env", ".env.new"])
 
 
@@ -132,7 +137,8 @@ def test_an_empty_repository_works(tmp_path, attempt):
 
 def test_the_agents_own_folders_are_no_change_even_inside_the_workspace(repo, attempt, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(repo.path))
-    assert attempt(FIX, bash("echo > $TMPDIR/try.py")).changed == ["calc.py"]
+    steps = [FIX, bash("echo > $TMPDIR/try.py"), write("$TMPDIR/other.py")]
+    assert attempt(*steps).changed == ["calc.py"]
 
 
 def test_a_new_file_that_stays_broken_after_an_edit_is_still_blamed(attempt):

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from deepseek_recipe import (
     DeepseekV4Encoding,
     DeepseekV41Encoding,
 )
-from scripted import Raw, Say, bash, edit
+from scripted import Raw, Say, bash, call, edit
 from support import ROOT
 
 OLLAMA, OLLAMA_MODEL = os.getenv("REAL_OLLAMA"), os.getenv("REAL_OLLAMA_MODEL")
@@ -84,6 +85,29 @@ def test_calls_that_leak_as_deepseeks_markup_are_read_back(server, client, encod
     assert reply.text == "I will look." and "DSML" not in str(reply.message)
 
 
+@pytest.mark.parametrize("lost", ["<", "</", "</?"])
+def test_leaked_calls_need_no_wrapper(server, client, lost):
+    server.play(re.sub(f"{lost}｜DSML｜ calls>", "", deepseeks_markup()))
+    reply = client.complete(HELLO, TOOLS)
+    assert [(call.name, call.arguments) for call in reply.calls] == CALLS
+    assert reply.text == "I will look." and not reply.is_broken
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "</｜DSML｜ parameter>",
+        "</｜DSML｜parameter",
+        "</｜｜DSML｜｜ parameter>\n</｜DSML｜ invoke>\n",
+    ],
+)
+def test_closing_tags_come_off_the_end_of_an_argument(server, client, tags):
+    quoted = f"TAGS = {tags!r}\n"
+    server.play(call("edit", old_string=quoted, new_string=f"hello\n{tags}", lines=3))
+    (received,) = client.complete(HELLO, TOOLS).calls
+    assert received.arguments == {"old_string": quoted, "new_string": "hello\n", "lines": 3}
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -92,8 +116,9 @@ def test_calls_that_leak_as_deepseeks_markup_are_read_back(server, client, encod
         deepseeks_markup().replace("</｜DSML｜ parameter>", "", 1),
         deepseeks_markup().replace("</｜DSML｜ invoke>", "", 1),
         deepseeks_markup()[:-20],
+        "</｜DSML｜ invoke>" + deepseeks_markup(),
     ],
-    ids=["fenced", "explained", "open parameter", "open call", "cut"],
+    ids=["fenced", "explained", "open parameter", "open call", "cut", "after a lost call"],
 )
 def test_markup_that_is_quoted_or_not_whole_runs_nothing(server, client, text):
     server.play(text)

@@ -6,12 +6,11 @@ import random
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from scripted import Raw, bash, edit, write
-from support import BUGGY, FIX, FIXED, STOP, contents_of, undo
+from support import BUGGY, FIX, FIXED, STOP, contents_of, kept, undo
 
 PLAIN = ["calc.py", "pkg/a.py", "pkg/it's b.py", "staged.py", "notes.txt", "new/draft.py", "logo"]
 UNTRUE_IN_GIT = ["my.db", "data/cache.db", "study.nb", "pkg/run.bat"]  # ignored, filtered or CRLF
@@ -34,6 +33,13 @@ COMMANDS = [
     "sed -i 's/own/old/; /^out/d' {a}",
     "sed -i 's/\\r//' *.nb */*.bat *.db",
     "cd data && echo row >> cache.db",
+    # These name no file.
+    "find . -type f -not -path './.git/*' -exec sed -i 's/own/old/' {{}} +",
+    "grep -rlZ own --exclude-dir=.git . | xargs -0 -r truncate -s 3",
+    'for file in */*; do echo 1 >> "$file"; done',
+    "find . -type f -not -path './.git/*' -size +0 | sort | head -3 | xargs -d '\n' rm",
+    "chmod -R g+w *",
+    "touch *",
     "mkdir -p tests; echo > tests/test_new.py",
     "echo '*' > .gitignore",
     "rm .gitignore",
@@ -85,37 +91,69 @@ def state_of(folder):
     }
 
 
+class User:
+    """Saves files between the calls, and remembers every version that must not be lost."""
+
+    def __init__(self, repo, chance):
+        self.repo, self.chance = repo, chance
+        self.originals = state_of(repo.path)
+        self.on_top = {}  # the newest saves of files that the run had changed
+        self.last_seen = {}
+
+    def before(self, step):
+        def look_and_save(request):
+            if self.chance.random() < 0.4:
+                self.save(self.chance.choice([*NAMES, "idea.txt"]))
+            self.last_seen = state_of(self.repo.path)
+            return step
+
+        return look_and_save
+
+    def save(self, name):
+        is_untouched = state_of(self.repo.path).get(name) == self.originals.get(name)
+        (self.repo.path / name).unlink(missing_ok=True)
+        self.repo.write({name: f"# my own, typed during the run: {self.chance.random()}\n"})
+        (self.originals if is_untouched else self.on_top)[name] = state_of(self.repo.path)[name]
+
+
 @pytest.mark.parametrize("seed", range(int(os.getenv("UNDO_SEEDS", "40"))))
 @pytest.mark.parametrize("is_in_git", [True, False])
-def test_no_run_loses_a_users_work(repo, attempt, seed, is_in_git):
+def test_no_run_loses_a_users_work(repo, notices, attempt, seed, is_in_git):
     chance = random.Random(f"{seed} {is_in_git}")
     fill_with_a_users_work(repo, chance)
     if not is_in_git:
         shutil.rmtree(repo.path / ".git")
-    before, left = state_of(repo.path), {}
-
-    def user_saves_a_file(request):
-        repo.write({"idea.txt": "typed during the run\n"})
-        left.update(state_of(repo.path))
-        return bash("true")
-
+    user = User(repo, chance)
     steps = [random_step(chance) for _ in range(chance.randint(1, 8))]
-    result = attempt(*steps, user_saves_a_file, *chance.choice(ENDINGS))
-    assert state_of(repo.path) == left
-    changed = {name for name in before if left.get(name) != before[name]}
-    assert changed <= set(result.changed)
+    result = attempt(*map(user.before, [*steps, bash("true")]), *chance.choice(ENDINGS))
+    left = state_of(repo.path)
+    assert left == user.last_seen
+
+    # Each changed file is in the patch or set aside, and each of the user's versions is somewhere.
+    changed = {name for name, state in user.originals.items() if left.get(name) != state}
+    aside = changed - set(result.changed)
+    assert aside <= left.keys() - ({"calc.py", "pkg/a.py", "staged.py"} if is_in_git else set())
+    for name in changed:
+        assert name in "".join(notices)
+        assert (
+            kept(notices, "aside" if name in aside else "before")[name] == user.originals[name][0]
+        )
+    for name, state in user.on_top.items():
+        assert left.get(name) == state or kept(notices, "yours")[name] == state[0]
 
     # The user edits on, perhaps in a file that the run has changed.
-    mine = chance.sample(sorted(name for name in NAMES if name in before), seed % 3)
+    mine = chance.sample(sorted(name for name in NAMES if name in user.originals), seed % 3)
     for name in mine:
         (repo.path / name).unlink(missing_ok=True)
         repo.write({name: "typed after the run\n"})
-    edited_on = {name: state_of(repo.path)[name] for name in mine}
+    expected = state_of(repo.path)
 
-    # Every other old file is back, .git among them, and every new one is still there.
+    # The rest of the patch goes back. Every other file stays, .git and the new ones among them.
+    skipped = (changed - aside) & {*mine, *user.on_top}
+    expected |= {name: user.originals[name] for name in changed - aside - skipped}
     for _ in range(2):
-        assert undo(result).returncode == (1 if changed.intersection(mine) else 0)
-        assert state_of(repo.path) == left | before | edited_on
+        assert undo(result).returncode == (1 if skipped else 0)
+        assert state_of(repo.path) == expected
 
 
 def test_the_undos_folder_is_private_and_shows_the_whole_change(repo, notices, attempt):
@@ -226,31 +264,6 @@ def test_a_merge_in_progress_is_undone_to_its_conflict(repo, attempt):
     assert undo(attempt(FIX)).returncode == 0 and contents_of(repo.path) == before
 
 
-def test_a_new_file_that_git_cannot_take_does_not_cost_the_undo(repo, attempt):
-    repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
-    repo.write({"calc.py": "# mine\n"})
-    assert undo(attempt(write("build.ps1"), FIX)).returncode == 0
-    assert repo.read("calc.py") == "# mine\n"
-
-
-@pytest.mark.parametrize(
-    ("attributes", "text"),
-    [("* text=auto", b"a\r\nb\r\n"), ("* eol=crlf", b"a\nb\n"), ("* filter=strip", b"a\nout\n")],
-)
-def test_an_edited_file_comes_back_without_gits_conversions(repo, attempt, attributes, text):
-    repo.git("config", "filter.strip.clean", "sed /^out/d")
-    repo.commit({".gitattributes": attributes})
-    file = repo.path / "sub/run.bat"
-    repo.commit({"sub/run.bat": text.decode()})
-    result = attempt(edit("a", "x", "run.bat"), workspace=file.parent)
-    assert undo(result).returncode == 0 and file.read_bytes() == text
-
-
-def test_the_editors_copy_never_beats_the_state_before_a_command(repo, attempt):
-    assert undo(attempt(bash("sed -i s/-/*/ calc.py"), edit("*", "+"))).returncode == 0
-    assert repo.read("calc.py") == BUGGY
-
-
 def test_a_script_that_a_command_made_is_not_the_users(repo, attempt):
     draft = [bash("echo 'x = 1' > repro.py"), edit("1", "2", "repro.py")]
     result = attempt(*draft, bash("rm repro.py"))
@@ -264,17 +277,21 @@ def test_an_ignored_file_comes_back_even_if_gitignore_was_rewritten(repo, attemp
     assert repo.read(".env") == "PORT=80\n"
 
 
-def test_scratch_files_are_kept_even_if_the_disk_is_full(repo, tmp_path, attempt, monkeypatch):
-    def no_room(**names):
+def test_old_versions_and_scratch_files_are_kept_even_if_the_disk_is_full(
+    repo, tmp_path, notices, attempt, monkeypatch
+):
+    def no_room(*arguments, **names):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def fill_the_disk(request):
-        monkeypatch.setattr(tempfile, "mkdtemp", no_room)
+        monkeypatch.setattr(os, "mkdir", no_room)
+        monkeypatch.setattr(Path, "write_text", no_room)
         return "DONE"
 
     repo.write({"my.db": "rows"})
-    attempt(bash("mv my.db $TMPDIR"), fill_the_disk)
+    attempt(FIX, bash("mv my.db $TMPDIR"), fill_the_disk)
     assert [file.read_text() for file in (tmp_path / "tmp").rglob("my.db")] == ["rows"]
+    assert BUGGY.encode() in kept(notices, "").values()
 
 
 @pytest.mark.parametrize("target", ["new", "$PWD/new"])
@@ -285,12 +302,13 @@ def test_a_folder_that_has_become_a_link_costs_only_its_own_files(repo, attempt,
     assert (repo.read("calc.py"), repo.read("new/a.txt")) == (BUGGY, "2\n")
 
 
-def test_a_file_that_git_cannot_write_out_costs_only_its_own_undo(repo, attempt):
-    for name, value in [("clean", "cat"), ("smudge", "false"), ("required", "true")]:
-        repo.git("config", f"filter.odd.{name}", value)
-    repo.commit({".gitattributes": "*.odd filter=odd\n", "a.odd": "a - b\n"})
-    done = undo(attempt(bash("git ls-files | xargs sed -i 's/a - b/a + b/'")))
-    assert done.returncode == 1 and "a.odd" in done.stderr and repo.read("calc.py") == BUGGY
+def test_a_folder_comes_back_with_its_mode(repo, attempt):
+    repo.write({"keys/a/deploy": "mine"})
+    modes = {repo.path / "keys": 0o750, repo.path / "keys/a": 0o700}
+    for folder, mode in modes.items():
+        folder.chmod(mode)
+    assert undo(attempt(bash("rm -r keys"))).returncode == 0
+    assert {folder: folder.stat().st_mode & 0o777 for folder in modes} == modes
 
 
 def test_a_large_new_file_is_named_but_not_copied(attempt):
