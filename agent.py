@@ -969,11 +969,11 @@ def dsml_call(invoke: re.Match[str]) -> Json:
 
 def without_closing_tags(value: Any) -> Any:
     """A server may leave DSML's closing tags at the end of an argument, the last one cut short."""
-    if isinstance(value, str):
-        for tags in re.finditer(rf"(?:</{TAG}\w*>?\s*)+", value):
-            if tags.end() == len(value):
-                return value[: tags.start()]
-    return value
+    if not isinstance(value, str):
+        return value
+    # With a final \Z, the pattern would be tried again from each tag of a long row.
+    tags = rf"(?:</{TAG}\w*>?\s*)+"
+    return re.sub(tags, lambda row: "" if row.end() == len(value) else row[0], value)
 
 
 def parse_object(value: Any) -> Json | None:
@@ -1133,9 +1133,8 @@ class Shell:
         """Kill the largest process when the sum nears the limit, before the kernel kills us."""
 
         def is_too_much(file: str, figure: str) -> bool:
-            return (
-                sum(mib_of(pid, file, figure) for pid in processes_of(self._shells)) > 0.8 * limit
-            )
+            used = sum(mib_of(pid, file, figure) for pid in processes_of(self._shells))
+            return used > 0.8 * limit
 
         while not self._closed.wait(0.05):
             # VmRSS is quick to read, but counts a page again for each forked worker that shares it.
@@ -1568,10 +1567,13 @@ class Watch:
 
     def scan(self) -> dict[str, Stamp]:
         """The stamp of each watched file."""
-        self.tracked |= self.git_files("--cached")
-        self.listed |= self.tracked | self.git_files("--others")
-        found = self.listed.union(self._other_files()) - self.names
+        if not self.names:
+            self._ask_git()  # Git's files need no room in the walk, so we must know them first.
+        found = set(self._other_files())
+        if found or self.too_large:  # Git is slow, and otherwise has nothing new to tell.
+            self._ask_git()
         skipped = tuple(self._skipped)
+        found |= self.listed - self.names
         self.names |= self.tracked | {name for name in found if not name.startswith(skipped)}
         return {name: stamp for name in self.names if (stamp := stamp_of(self.top + name))}
 
@@ -1586,6 +1588,10 @@ class Watch:
     def is_ignored(self, name: str) -> bool:
         """If git lists no file at all, it has no say in this workspace."""
         return bool(self.listed) and self.listed.isdisjoint([name, *map(str, Path(name).parents)])
+
+    def _ask_git(self) -> None:
+        self.tracked |= self.git_files("--cached")
+        self.listed |= self.tracked | self.git_files("--others")
 
     def _other_files(self) -> Iterator[str]:
         """Walk level by level, so that a deep heap of data cannot use up the room first."""
@@ -2752,6 +2758,9 @@ def option(text: str) -> tuple[str, Any]:
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    def add_count(flag: str, default: int, unit: str) -> None:
+        add(flag, type=positive, default=default, help=f"in {unit} (default: {default})")
+
     parser = argparse.ArgumentParser(
         description="Resolve an issue and leave a patch. The model's commands run with your "
         "permissions, in no sandbox. The endpoint's key is read from OPENAI_API_KEY."
@@ -2764,15 +2773,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--base-url", help="the endpoint (default: OPENAI_BASE_URL)")
     add("--model", help="the model (default: OPENAI_MODEL)")
     add("--option", type=option, action="append", default=[], help="NAME=VALUE for each request")
-    add("--time-limit", type=positive, default=TIME_LIMIT, help="seconds (default: %(default)s)")
-    add("--memory-limit", type=positive, default=MEMORY_LIMIT, help="MiB (default: %(default)s)")
-    add(
-        "--max-attempts",
-        type=positive,
-        default=MAX_ATTEMPTS,
-        help="stop after this many answers with a syntax error or a failing --check "
-        "(default: %(default)s)",
-    )
+    add_count("--time-limit", TIME_LIMIT, "seconds")
+    add_count("--memory-limit", MEMORY_LIMIT, "MiB")
+    add_count("--max-attempts", MAX_ATTEMPTS, "answers with a syntax error or a failing --check")
     add("--check", default="", help="a command that must pass")
     add(
         "--source-only",

@@ -5,6 +5,7 @@ Run it by hand on a quiet machine:  .venv/bin/python tests/benchmark.py [LARGE_R
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,9 +15,10 @@ from pathlib import Path
 from statistics import median
 
 from scripted import KEY, Raw, Server, bash, call, edit, stream_of
-from support import FIX, Repository, command_for
+from support import FIX, ROOT, Repository, command_for
 
 FLOOR = [sys.executable, "-c", "import httpx; httpx.Client()"]
+RELEASE = "67f9ccf"  # the commit whose agent.py is timed beside today's
 REPEATS = 15
 ISSUE = "add() subtracts"
 TURNS = 40
@@ -46,7 +48,7 @@ def seconds(action):
     return time.monotonic() - started
 
 
-def run_agent(repo, *steps, time_limit=600, issue=ISSUE, is_contest=True):
+def run_agent(repo, *steps, time_limit=600, issue=ISSUE, is_contest=True, program="agent.py"):
     """Play the steps, and give the server and the seconds until its first request."""
     with closing(TimingServer()) as server:
         server.play(*steps)
@@ -54,7 +56,7 @@ def run_agent(repo, *steps, time_limit=600, issue=ISSUE, is_contest=True):
         env["TMPDIR"] = str(repo.path.parent)  # An everyday run leaves its undo there.
         flags = ["--task-file", "-", "--yes", "--time-limit", time_limit]
         flags += ["--source-only"] if is_contest else []
-        command = command_for("agent.py", *flags, "--base-url", server.url, "--model", "m")
+        command = command_for(program, *flags, "--base-url", server.url, "--model", "m")
         started = time.monotonic()
         with tempfile.TemporaryFile() as log:
             subprocess.run(
@@ -80,15 +82,25 @@ def start_up(small, large):
     yield report("First request, extra for the large tree", median(larges) - first, 0.5, "s")
 
 
-def turn_seconds(repo, steps, **options):
+def turn_times(repo, steps, **options):
     server, _ = run_agent(repo, *steps, **options)
     pairs = zip(server.answered[: len(steps)], server.arrived[1:], strict=False)
-    return median(arrived - answered for answered, arrived in pairs)
+    return [arrived - answered for answered, arrived in pairs]
 
 
-def turns(large):
-    edits = [bash(f"echo 'x = {n}' >> calc.py") for n in range(TURNS)]
-    yield report("Turn with an edit, large tree", turn_seconds(large, edits), 0.2, "s")
+def edits(count):
+    return [bash(f"echo 'x = {n}' >> calc.py") for n in range(count)]
+
+
+def contest_turns(large, release):
+    ours, released = [], []
+    for _ in range(5):
+        ours += turn_times(large, edits(TURNS))
+        released += turn_times(large, edits(TURNS), program=release)
+    turn, released_turn = median(ours), median(released)
+    yield report("Contest turn with an edit, large tree", turn, 0.2, "s")
+    label = f"The same / the release ({turn:.3f} / {released_turn:.3f} s)"
+    yield report(label, turn / released_turn, 1, "x")
 
 
 def untracked(repo):
@@ -102,8 +114,8 @@ def untracked(repo):
     control.read_bytes()
     if not control.stat().st_atime:
         sys.exit("This file system keeps no access times. Set TMPDIR to one that does.")
-    edits = (call("write", file_path="calc.py", content=f"x = {n}") for n in range(10_000))
-    took = seconds(lambda: run_agent(repo, *edits, time_limit=SHORT_LIMIT))
+    writes = (call("write", file_path="calc.py", content=f"x = {n}") for n in range(10_000))
+    took = seconds(lambda: run_agent(repo, *writes, time_limit=SHORT_LIMIT))
     read = sum(file.stat().st_atime > 0 for file in files)
     yield report(f"Files read, of {UNTRACKED:,} untracked", read, 0, "files")
     yield report("A run among them that is cut by its deadline", took, SHORT_LIMIT, "s")
@@ -138,7 +150,7 @@ def failed_edit(repo):
         lines = (f"value_{n:07} = compute(first, {n:07}, 9)\n" for n in range(megabytes * 24_400))
         repo.write({".gitignore": "big.txt\n", "big.txt": "".join(lines)})
         misses = [edit(f"value_7 = compute(frist, {n}, 9)", "x", "big.txt") for n in range(3)]
-        return turn_seconds(repo, misses)
+        return median(turn_times(repo, misses))
 
     yield growth("Failed edit, 50 MB / 5 MB", seconds_in(5), seconds_in(50))
 
@@ -152,28 +164,44 @@ def long_issue(large):
     yield growth("First request, issue of 1 MB / 100 kB", seconds_for(100), seconds_for(1000))
 
 
-def copies(folder):
-    """An everyday turn, less the same turn in the contest, which takes no copies."""
-    script = "".join(f"row_{n}[i] = load('f{n}.txt') * scale_{n}  # why?\n" for n in range(2200))
-    commands = {
-        "Copies: reading 1,000 files by a wildcard": (1000, "wc -l *.txt"),
-        "Copies: changing 1,000 files by a wildcard": (1000, "truncate -s +1 *.txt"),
-        "Copies: reading 10,000 files by a wildcard": (10_000, "wc -l *.txt"),
-        "Copies: changing 10,000 files by a wildcard": (10_000, "truncate -s +1 *.txt"),
-        "Copies: a here-document of 100 kB, among 10,000": (
-            10_000,
-            f"cat > $TMPDIR/a.py <<'END'\n{script[:100_000]}\nEND",
-        ),
-    }
-    for number, (label, (count, command)) in enumerate(commands.items()):
-        repo = Repository(Path(folder, f"copies-{number}"))
-        repo.commit({".gitignore": "*.txt\n"} | {f"f{n}.txt": "x\n" * 2000 for n in range(count)})
-        # Each run has one turn, since only the first change to a file is copied.
-        everyday, contest = (
-            median(turn_seconds(repo, [bash(command)], is_contest=mode) for _ in range(3))
-            for mode in (False, True)
-        )
-        yield report(label, everyday - contest, 1, "s")
+def everyday_calls(repo, **options):
+    """The seconds of the first call, which takes the backup, and those of a later one."""
+    runs = [turn_times(repo, edits(10), is_contest=False, **options) for _ in range(5)]
+    return median(run[0] for run in runs), median(time for run in runs for time in run[1:])
+
+
+def everyday_peak(repo, step):
+    server, _ = run_agent(repo, step, step, bash("grep VmHWM /proc/$PPID/status"), is_contest=False)
+    return peak_mib(json.loads(server.bodies[3])["messages"][-1]["content"])
+
+
+def backup(large, release):
+    first, later = everyday_calls(large)
+    released_first, released_later = everyday_calls(large, program=release)
+    yield report(f"First call, with the backup (release: {released_first:.2f} s)", first, 2, "s")
+    yield report(f"A later call (release: {released_later:.2f} s)", later, 0.25, "s")
+
+    huge = Repository(large.path.with_name("huge"))
+    for number in range(10):
+        shutil.copytree(large.path, huge.path / str(number), ignore=shutil.ignore_patterns(".git"))
+    huge.commit({})
+    huge_first, huge_later = everyday_calls(huge)
+    yield growth("First call, ten times the files", first, huge_first)
+    yield growth("A later call, ten times the files", later, huge_later)
+    yield report("Peak memory, ten times the files", everyday_peak(huge, FIX), 120, "MiB")
+
+
+def large_file(repo):
+    """Only the last byte changes, so each comparison must read to the end."""
+    with open(repo.path / "large", "wb") as file:
+        file.truncate(200_000_000)
+    change = bash("printf x | dd of=large bs=1 seek=199999999 conv=notrunc")
+    yield report("Peak memory, a changed file of 200 MB", everyday_peak(repo, change), 120, "MiB")
+    (script,) = (it.parent.with_name("undo.py") for it in repo.path.parent.glob("*/before/large"))
+    at_exit = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    command = [sys.executable, "-c", f"{at_exit}; import runpy; runpy.run_path({str(script)!r})"]
+    peak = peak_mib(subprocess.check_output(command, text=True))
+    yield report("The same in its undo", peak, 120, "MiB")
 
 
 def main():
@@ -185,8 +213,12 @@ def main():
             large.commit({})
         else:
             large.commit({f"p{n // 20}/m{n}.py": f"x = {n}\n" * 500 for n in range(7000)})
-        met = [*start_up(small, large), *turns(large), *memory(small)]
-        met += copies(folder)
+        release = Path(folder, "release.py")
+        release.write_bytes(
+            subprocess.check_output(["git", "show", f"{RELEASE}:agent.py"], cwd=ROOT)
+        )
+        met = [*start_up(small, large), *contest_turns(large, release), *memory(small)]
+        met += [*backup(large, release), *large_file(Repository(Path(folder, "data")))]
         met += [*first_request(small), *long_issue(large), *failed_edit(small), *untracked(small)]
     return 0 if all(met) else 1
 
