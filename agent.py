@@ -117,7 +117,7 @@ def is_looping(text: str) -> bool:
 # messages is all that it remembers. Servers bill little for a prefix that they have seen, so the
 # list only grows, until a server refuses it, as with HTTP 413. Then the trimmer shortens it.
 # A broken reply, one that is cut off, empty or unreadable, goes back with a note. This section
-# needs Trimmer, and is handed a `Client` and some `Tool`s. The messages look like this:
+# needs Trimmer and Tools, and is handed a `Client` and some functions. The messages look like this:
 #
 #   {"role": "user", "content": "Which files are here?"}
 #   {"role": "assistant", "content": "", "tool_calls": [{"id": "c1", "type": "function",
@@ -151,7 +151,7 @@ class Agent:
     """A model that calls tools until it has an answer."""
 
     client: Client
-    tools: Sequence[Tool] = ()
+    tools: Sequence[Tool | Callable[..., object]] = ()
     system: str = ""
     review: Callable[[str], str] = lambda answer: ""  # An objection sends the answer back.
     footer: Callable[[], str] = lambda: ""  # It runs after each call or objection, and adds to it.
@@ -159,7 +159,8 @@ class Agent:
     messages: Messages = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._has_withheld = False  # whether the last `Refused` cost the newest results
+        # A server may refuse the history without telling us why. Then we try these two in turn.
+        self._cures = itertools.cycle([self._withhold_newest_results, self._forget_old_turns])
         if self.system and not self.messages:
             self._add("system", self.system)
 
@@ -183,15 +184,16 @@ class Agent:
         return Result("failed", progress.reason_to_stop())
 
     def _think(self, question: Json) -> Reply:
-        """Get the model's next reply, and remember it if it holds a call or a sound text."""
+        """Get the model's next reply, and remember it if it holds a call or a whole answer."""
         while True:
             try:
-                reply = self.client.complete(self.messages, self.tools)
+                reply = self.client.complete(self.messages, list(map(as_tool, self.tools)))
                 break
             except TooLarge as refusal:
                 self._trim(question, refusal)
             except Refused as refusal:
-                self._leave_something_out(question, refusal)
+                cure = next(self._cures)
+                cure(question, refusal)
         if reply.calls or not reply.is_broken:
             self._add(**reply.message)
         return reply
@@ -199,7 +201,7 @@ class Agent:
     def _act(self, call: Call) -> str:
         """Run a call and answer it in the history. Return an account of it and its result."""
         self.client.on_event("call", vars(call))
-        tools = {tool.schema["name"]: tool for tool in self.tools}
+        tools = {tool.schema["name"]: tool for tool in map(as_tool, self.tools)}
         try:
             if call.name not in tools:
                 raise ValueError(f"no tool {call.name!r}; the tools are {list(tools)}")
@@ -229,22 +231,19 @@ class Agent:
         self.client.on_event("fault", "context")
         self.client.on_event("notice", f"{refusal}. Shortened the history.")
 
-    def _leave_something_out(self, question: Json, refusal: Refused) -> None:
-        """A content filter may object to the newest results, which alone were never accepted.
+    def _withhold_newest_results(self, question: Json, refusal: Refused) -> None:
+        """A content filter may object to them, since they alone were never accepted."""
+        self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
+        for message in turns_of(self.messages)[-1]:
+            if message["role"] == "tool":
+                message["content"] = WITHHELD_NOTE
 
-        Or the history is too large after all. So we try each cure in turn.
-        """
-        last_turn = turns_of(self.messages)[-1]
-        self._has_withheld = not self._has_withheld
-        if self._has_withheld:
-            self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
-            for message in last_turn:
-                if message["role"] == "tool":
-                    message["content"] = WITHHELD_NOTE
-            return
+    def _forget_old_turns(self, question: Json, refusal: Refused) -> None:
+        """The history may be too large after all."""
         try:
             self._trim(question, refusal)
         except TooLarge:  # So little is left that the server must object to the last turn itself.
+            last_turn = turns_of(self.messages)[-1]
             if question in last_turn:
                 raise
             del self.messages[-len(last_turn) :]
@@ -427,6 +426,14 @@ context length: in the app's settings on a Mac, or on Linux with `sudo systemctl
 adding Environment="OLLAMA_CONTEXT_LENGTH=32768" under [Service], and then restarting it."""
 STALLED = 408  # A server that has gone silent is given the status of a time-out.
 DROPPED = "The reply broke off without a finish reason"
+LOCAL_URL = r"(?i)\w+://(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/?]|$)"
+
+# The long waits are shares of a client's patience. The seconds are those of the default, 600.
+SILENCE_SHARE = 1 / 8  # A model may be silent for 75 s while it writes a long call.
+FIRST_REPLY_SHARE = 1 / 10  # A server that only fails for its first 60 s will hardly recover.
+RETRY_SHARE = 1 / 20  # We wait 30 s at most between two tries, though a server may ask for hours.
+INVALID_SHARE = 1 / 50  # An outage can look like an invalid request, so we doubt that for 12 s.
+BLANK_SHARE = 1 / 200  # A blank reply is likely a gateway in trouble, which gets 3 s of rest.
 
 
 @dataclass
@@ -443,7 +450,7 @@ class Client:
     base_url: str
     model: str
     api_key: str = ""
-    patience: float = TIME_LIMIT  # the seconds to go on retrying; the long waits are shares of it
+    patience: float = TIME_LIMIT  # the seconds to go on retrying
     on_event: OnEvent = lambda kind, data: None
     options: Json = field(default_factory=dict)  # A value of None leaves a default out.
 
@@ -451,14 +458,14 @@ class Client:
         self.api_key = self.api_key.strip()
         KEYS.add(self.api_key)
         self.options = DEFAULT_OPTIONS | self.options
-        self.http = connect(self.base_url.strip(), self.api_key)
+        self.is_local = bool(re.match(LOCAL_URL, self.base_url.strip()))  # It is on this machine.
+        self.http = connect(self.base_url.strip(), self.api_key, self.is_local)
         self.usage: Counter[str] = Counter()
         self.complaint = ""  # what the server said of its last failure, until it replies again
         # The rest is what we learn about the server as we go.
         self._accepted: set[str] = set()  # the names of the fields that it has taken or sent
-        self._refused: list[str] = []  # those of the fields that it does not take
-        self._suspects: list[str] = []  # those that are left out on trial, until it replies
-        self._allowed_silence = self.patience / 8
+        self._unwanted: list[str] = []  # those of the fields that we leave out for good
+        self._allowed_silence = self.patience * SILENCE_SHARE
         self._context = 0  # the tokens that it holds, if it has told us
         self._took_dropped_reply = False  # whether our last reply came from a dropped stream
 
@@ -474,22 +481,30 @@ class Client:
     def complete(
         self, messages: Messages, tools: Sequence[Tool | Json] = (), **options: Any
     ) -> Reply:
-        """Ask until a reply arrives. A tool is a `Tool`, or the API's usual dict."""
+        """Ask until a reply arrives. A tool is a `Tool`, or the API's usual dict.
+
+        A field that the server may be refusing is left out on trial. Then, if the server
+          - still finds the request invalid, one more field joins it;
+          - fails in another way, they all come back;
+          - replies, the last one stays out for good. The others come back, as they did not help.
+        """
         started = time.monotonic()
         failures: list[Failure] = []
+        on_trial: list[str] = []
+        if tools:
+            options["tools"] = [as_tool_dict(tool) for tool in tools]
         while True:
-            request = self._request(messages, tools, options, len(failures))
+            request = self._request(messages, options, self._unwanted + on_trial, len(failures))
             try:
                 reply = self._send(request, failures)
                 break
             except Failure as failure:
                 failure.words = " ".join(self.hide_key(failure.words).split())[:500].rstrip(".")
                 failures.append(failure)
-                self._recover(failures, request, age=time.monotonic() - started)
+                suspect = self._recover(failures, request, age=time.monotonic() - started)
+                on_trial = [*on_trial, suspect] if suspect else []
 
-        # If it worked only after A and then B were left out, B stays out, and A gets another try.
-        self._refused += self._suspects[-1:]
-        self._suspects = []
+        self._unwanted += on_trial[-1:]
         self._accepted.update(fields_of(request), reply.message)
         self.complaint = ""
         if reply.is_from_ollama and not self.usage["turns"]:
@@ -498,16 +513,12 @@ class Client:
         seconds = time.monotonic() - started
         self.on_event("reply", reply.usage | {"seconds": seconds, "cut": reply.cut})
         if not (reply.text or reply.reasoning or reply.calls):
-            time.sleep(self.patience / 200)  # A blank reply is likely a gateway in trouble.
+            time.sleep(self.patience * BLANK_SHARE)
         return reply
 
-    def hide_key(self, text: str) -> str:
-        return hide_keys(text)
+    hide_key = staticmethod(hide_keys)
 
-    def _request(
-        self, messages: Messages, tools: Sequence[Tool | Json], extra: Json, tries: int
-    ) -> Json:
-        left_out = self._refused + self._suspects
+    def _request(self, messages: Messages, extra: Json, left_out: list[str], tries: int) -> Json:
         history = []
         for message in messages:
             # A server that thinks wants its reasoning back in every reply, even if that is empty.
@@ -520,8 +531,6 @@ class Client:
         if tries > 1 and isinstance(history[-1]["content"], str):
             history[-1]["content"] += f"\n[Try {tries + 1}.]"
         request = {"model": self.model, "messages": history, "stream": True}
-        if tools:
-            request["tools"] = [as_tool_dict(tool) for tool in tools]
         return without(left_out, request | self.options | extra)
 
     def _send(self, request: Json, failures: list[Failure]) -> Reply:
@@ -582,45 +591,44 @@ class Client:
         is_invalid = times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words))
         if is_invalid and self._suspect(request, words):
             return "wrong field"
-        if is_invalid and age > self.patience / 50:
+        if is_invalid and age > self.patience * INVALID_SHARE:
             if any(message["role"] == "assistant" for message in request["messages"]):
                 return "wrong history"
             if is_start:
                 return "wrong set-up"
 
-        # A server that has never answered gets a tenth of our patience, unless it is merely busy.
+        # A server that has never answered gets less of our patience, unless it is merely busy.
         is_busy = (status in (STALLED, 429) or status > 500) and not re.search(SPENT_WORDS, words)
         is_hopeless = is_start and not is_busy and times > 2
-        patience = self.patience / 10 if is_hopeless else self.patience
+        patience = self.patience * FIRST_REPLY_SHARE if is_hopeless else self.patience
         return "out of patience" if age > patience else "passing"
 
-    def _recover(self, failures: list[Failure], request: Json, age: float) -> None:
-        """Act on the newest failure: raise, or return when it is time to try again."""
+    def _recover(self, failures: list[Failure], request: Json, age: float) -> str:
+        """Raise, or return when it is time to try again, with a field to leave out, if any."""
         words = failures[-1].words
         self.complaint = f"{words}. {self._advice_on(words)}".strip()
         self.on_event("fault", "server")
-        # Unless one more field is suspected, those that were left out on trial come back.
-        suspects, self._suspects = self._suspects, []
         match self._meaning_of(failures, request, age):
             case "too large":
                 raise TooLarge(words)
             case "wrong set-up":
                 raise AgentError(self.complaint)
             case "wrong field":
-                self._suspects = [*suspects, self._suspect(request, words)]
-                self.on_event("notice", f"{words}. Trying without {self._suspects[-1]}.")
+                suspect = self._suspect(request, words)
+                self.on_event("notice", f"{words}. Trying without {suspect}.")
+                return suspect
             case "wrong history":
                 raise Refused(words)
             case "out of patience":
                 raise AgentError(f"{self.complaint} Gave up after {age:.0f} s.")
-            case "passing":
-                self._wait_after(failures[-1], tries=len(failures))
+        self._wait_after(failures[-1], tries=len(failures))  # The failure may pass.
+        return ""
 
     def _wait_after(self, failure: Failure, tries: int) -> None:
         if failure.status == STALLED:  # The server may just be slow, and then it will be so again.
             self._allowed_silence *= 2
         backoff = 2 ** min(tries, 5) / 8  # It doubles from 0.25 s to 4 s.
-        longest_wait = max(self.patience / 20, 5)  # A server may ask for hours.
+        longest_wait = max(self.patience * RETRY_SHARE, 5)
         wait = min(max(backoff, failure.retry_after), longest_wait)
         self.on_event("notice", f"{self.complaint} Retrying in {wait:.3g} s.")
         time.sleep(wait)
@@ -649,7 +657,7 @@ class Client:
             self._context = int(ours["context_length"])
         except Exception:  # Ollama's cloud has no such page, and no such limit.
             return
-        self._refused.append("reasoning_content")  # Ollama never reads this second copy.
+        self._unwanted.append("reasoning_content")  # Ollama never reads this second copy.
         if 0 < self._context < 16_000:
             self.on_event("notice", CONTEXT_NOTICE.format(self._context))
 
@@ -664,14 +672,13 @@ def guess_tokens(body: bytes) -> int:
     return (len(body) + 2 * len(re.findall(rb"[0-9A-Z]", body))) // 3
 
 
-def connect(base_url: str, key: str) -> httpx.Client:
+def connect(base_url: str, key: str, is_local: bool) -> httpx.Client:
     """An HTTP client for the endpoint, or an error that names the wrong setting."""
     # Azure's addresses end in a query. Left there, httpx would put our path behind it.
     address, _, query = base_url.partition("?")
     if not re.match(r"(?i)https?://[^/]", address):
         raise AgentError(f"Set OPENAI_BASE_URL to an http:// or https:// URL, not {base_url!r}.")
     # A server on this machine needs no key, and must not be sought through a proxy.
-    is_local = re.match(r"(?i)\w+://(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)", address)
     if not (key or is_local) or not (key.isascii() and key.isprintable()):
         raise AgentError("Set OPENAI_API_KEY: it is missing, or has an odd character.")
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key or 'none'}"}
@@ -1031,6 +1038,14 @@ class Tool:
             if not (is_remark or wants_default):
                 mended[name] = None if value is None else convert(value, expected.get(name, {}))
         return clip(str(self.function(**mended)))
+
+
+def as_tool(tool: object) -> Tool:
+    if isinstance(tool, Tool):
+        return tool
+    if callable(tool) and hasattr(tool, "__name__"):
+        return Tool.of(tool)
+    raise AgentError(f"A tool must be a function with a name, or a Tool, not {tool!r}.")
 
 
 def schema_of(hint: Any) -> Json:
@@ -1406,8 +1421,9 @@ is_protected() {
     [[ $git_dir && $top == "${git_dir%.git}"* ]] ||  # one above it: /a/.git, if top is /a/b
     { [[ $git_dir == "$top"/* ]] && holds_old_files "$git_dir"; }  # one below it
 }
-# `init` and `clone` are about the path in their last word, ${!#}, or else the current folder.
-[[ ${!#} == */* ]] && folder=${!#} || folder=.
+# `init` and `clone` are about the path in their last word, or else the current folder.
+for word in "$@"; do last_word=$word; done
+[[ $last_word == */* ]] && folder=$last_word || folder=.
 is_new_repository() { [[ $1 == init || $1 == clone ]] && ! holds_old_files "$folder"; }
 # If no word is left, there was no command at all, as in `git --version`.
 if [[ $# == 0 ]] || ! is_protected || is_new_repository "$1"; then
@@ -1954,7 +1970,7 @@ sys.exit(1 if faults else 0)
 # This makes the loop a coding agent. A short prompt says what is wanted, a footer under each result
 # keeps the model to the clock, and an answer stands only if the patch passes its checks. However
 # the run ends, it leaves through one clean-up that nothing interrupts. This section needs all those
-# above. It names Contest in one line, which picks the kind of job.
+# above. It runs without Contest, from which it picks the job and the patch for `--source-only`.
 
 SYSTEM_PROMPT = "You are a software engineer. You act only by calling tools."
 TASK_PROMPT = """Resolve this issue in the repository, which is the current folder. Fix the root \
@@ -2124,8 +2140,8 @@ class Job:
             self.clock.may_interrupt = True
             self.prepare()
             agent = Agent(self.client, tools, SYSTEM_PROMPT, self.review, self.after_call)
-            waiting = f"Waiting for {self.client.model}. On a CPU, a reply can take minutes."
-            self.client.on_event("notice", waiting)
+            warning = " On a CPU, a reply can take minutes." if self.client.is_local else ""
+            self.client.on_event("notice", f"Waiting for {self.client.model}.{warning}")
             result = agent.run(self.prompt(issue))
             # A reply that was sent back is a part of the answer, but is not repeated in it.
             answer = "\n\n".join(dict.fromkeys(self.answers)).strip()
@@ -2206,9 +2222,7 @@ class Job:
         """A file that never compiled, such as a template, is not the model's fault."""
         error_in = notebook_error if name.endswith(".ipynb") else self.compile
         source = contents_of(self.shell.workspace / name)
-        if source is None:  # The file has been deleted.
-            return ""
-        error = error_in(name, source)
+        error = "" if source is None else error_in(name, source)  # None: it has been deleted.
         if not error:
             return ""
         old_source = self.patch.old_contents(name)
@@ -2257,9 +2271,7 @@ class Job:
 
     def run_checks(self) -> str:
         """Object if the code does not compile or the check fails. That uses up an attempt."""
-        output, status = "", 0
-        if self.check:
-            output, status = self.run_command(self.check, self.clock.time_limit)
+        output, status = self.run_command(self.check, float("inf")) if self.check else ("", 0)
         if status == 0 and not self.syntax_errors:
             return ""
         self.answers = []
@@ -2308,10 +2320,11 @@ def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[
 
 # ==== Contest =====================================================================================
 # With `--source-only` the checkout is disposable, and only its final diff counts. So here, and
-# nowhere else, the agent changes files behind the model's back, and it names each one. The model
-# gets a throw-away git in which it can stash and undo. It may not search for the upstream fix, and
-# is urged to make one of its own. At the end a lost fix is put back, and only source code stays.
-# This section needs all those above, and nothing but `--source-only` needs it.
+# nowhere else, the agent changes files behind the model's back, and it names each one. There is no
+# backup: git takes a snapshot after each call. The model gets a throw-away git in which it can
+# stash and undo. It may not search for the upstream fix, and is urged to make one of its own. At
+# the end a lost fix is put back, and only source code stays. This section needs all those above,
+# of Backup only `is_our_log` and `is_small_file`. Nothing but `--source-only` needs it.
 
 MAX_UNTRACKED = 1_000  # A top folder with more untracked files, such as a venv, is in no snapshot.
 READING_TURNS = 12  # In recorded runs that went well, the model had made an edit by then.
@@ -2393,7 +2406,7 @@ class Snapshots:
         self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
         self._index = self.store / "latest-index"
         self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
-        self._unseen: dict[str, bytes | None] = {}
+        self._unseen: dict[str, bytes | None] = {}  # what the editor found where git sees nothing
         self._scope = ["--", ".", *(f":(exclude,literal){name}" for name in own)]
 
     def git(self, *arguments: str, stdin: bytes = b"") -> bytes:
@@ -2493,7 +2506,7 @@ class ContestJob(Job):
         # The throw-away repository is made around the snapshots' object folder. So they can be
         # compared with its stashes, and files can be restored from either.
         self.throwaway = self.patch.store
-        self.last_sound_fix = ""  # the newest snapshot that held one
+        self.last_fix = ""  # the newest snapshot that held a fix that compiles
 
     def prepare(self) -> None:
         for name in ("PYTHONHOME", "VIRTUAL_ENV"):  # Here they are the agent's own.
@@ -2576,7 +2589,7 @@ class ContestJob(Job):
 
     def has_never_fixed(self) -> bool:
         """Outside git we cannot tell, and so do not say so."""
-        return self.is_tracked and not (self.last_sound_fix or self.fixed_files())
+        return self.is_tracked and not (self.last_fix or self.fixed_files())
 
     def advice(self) -> list[str]:
         is_slow = self.turn >= READING_TURNS or self.clock.share_used() >= 0.3
@@ -2600,14 +2613,14 @@ class ContestJob(Job):
         """The old source files that have changed. A new script alone is no fix."""
         return self.source_files() & self.patch.edited
 
-    def has_sound_fix(self) -> bool:
+    def has_fix_that_compiles(self) -> bool:
         fixed = self.fixed_files()
         return bool(fixed) and fixed.isdisjoint(self.syntax_errors)
 
     def checkpoint(self) -> None:
         super().checkpoint()
-        if self.is_tracked and self.has_sound_fix():
-            self.last_sound_fix = self.patch.latest
+        if self.is_tracked and self.has_fix_that_compiles():
+            self.last_fix = self.patch.latest
 
     def hand_in(self, result: Result) -> None:
         """Leave the best patch that the run has had, and nothing that could spoil it."""
@@ -2617,9 +2630,9 @@ class ContestJob(Job):
         # No file is changed on the word of a snapshot that is out of date.
         if self.is_tracked:
             self.put_back_broken_files()
-        if self.is_tracked and self.last_sound_fix and not self.has_sound_fix():
-            names = self.patch.differences(self.last_sound_fix, self.patch.latest)
-            self.restore(names, self.last_sound_fix, "The fix was undone")
+        if self.is_tracked and self.last_fix and not self.has_fix_that_compiles():
+            names = self.patch.differences(self.last_fix, self.patch.latest)
+            self.restore(names, self.last_fix, "The fix was undone")
             self.checkpoint()
         if self.is_tracked:
             self.keep_only_source()
@@ -2629,9 +2642,9 @@ class ContestJob(Job):
         """Only these go back, since another file may hold a later part of the fix."""
         fixed = self.fixed_files()
         broken = fixed.intersection(self.syntax_errors)
-        has_other_fix = self.last_sound_fix or fixed - broken  # Without one, nothing would be left.
+        has_other_fix = self.last_fix or fixed - broken  # Without one, nothing would be left.
         if broken and has_other_fix:
-            snapshot = self.last_sound_fix or self.patch.start
+            snapshot = self.last_fix or self.patch.start
             self.restore(broken, snapshot, "An edit does not compile")
             self.checkpoint()
 

@@ -13,7 +13,7 @@ from lesson_kit.assistant.memory import Memory
 from lesson_kit.common import MAX_TURNS, connect, launch, parser_for, say, show, text
 from lesson_kit.search import web_search
 
-from agent import Agent, AgentError, Client, Result, Tool, positive
+from agent import Agent, AgentError, Client, Result, positive
 
 PERSONA = """You are a research assistant: curious, exact and brief. Search before you state a \
 fact, name your sources, and say when you do not know. When the user tells you a preference or a \
@@ -26,9 +26,7 @@ SUMMARISE = (
 class Assistant:
     def __init__(self, client: Client, memory: Memory, notes: Path, summarise_after: int) -> None:
         self.memory, self.notes, self.summarise_after = memory, notes, summarise_after
-        tools = [
-            Tool.of(f) for f in (web_search, memory.remember, memory.forget, self.save_findings)
-        ]
+        tools = (web_search, memory.remember, memory.forget, self.save_findings)
         self.agent = Agent(client, tools, system=PERSONA, max_turns=MAX_TURNS)
 
     def answer(self, question: str) -> Result:

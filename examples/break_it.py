@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from lesson_kit.break_it.faults import FAULTS, GOAL, TASK, WORK, Fault
+from lesson_kit.break_it.summary import summary_check
 from lesson_kit.common import launch, say, show
 from lesson_kit.loopback import Response
 from lesson_kit.programs import TIME_LIMIT, flags_in, help_of, run
@@ -25,7 +26,7 @@ def arguments_for(program: Path) -> list[str]:
 
 
 def in_short(output: str) -> list[str]:
-    """The output without the rows of numbers that `seq` printed, and with no endless line."""
+    """The output without its rows of numbers, and with no endless line."""
     rows = itertools.groupby(output.splitlines(), key=lambda line: line.strip(" |").isdecimal())
     lines = [
         line
@@ -61,20 +62,30 @@ def play(fault: Fault, program: Path) -> bool:
     outcome = "did the task" if is_done else "did NOT do the task"
     say(f"{program.name} {outcome}: {ending}.")
     say(f"  Bytes in its last requests: {'; '.join(requests[-8:]) or 'none'}")
+    objection = fault.objection()
     if not is_done:
         if ending == "exit status 0":
             say("  It stopped as if it had finished.")
         elif lines:
             say(f"  Its last line: {lines[-1]}")
-        say(f"  Hint: {fault.hint if requests else 'It never met the fault.'}")
-    return is_done
+    has_passed = is_done and not objection
+    if not has_passed:
+        hint = objection or fault.hint
+        say(f"  Not passed. Hint: {hint if requests else 'It never met the fault.'}")
+    return has_passed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("fault", choices=FAULTS)
+    parser.add_argument("fault", choices=[*FAULTS, "summary"], help="`summary` checks exercise 2")
     parser.add_argument("file", nargs="?", type=Path, help="your changed copy of one of the three")
     flags = parser.parse_args()
+    if flags.fault == "summary":
+        if not flags.file:
+            parser.error("`summary` needs your changed copy of small_agent.py")
+        check = summary_check()
+        say(check.story)
+        return 0 if play(check, flags.file) else 1
     fault = FAULTS[flags.fault]
 
     say(fault.story)

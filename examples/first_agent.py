@@ -6,7 +6,7 @@ from lesson_kit.calculator import calculate
 from lesson_kit.common import MAX_TURNS, answer_of, connect, launch, parser_for, say
 from lesson_kit.search import web_search
 
-from agent import Agent, Tool
+from agent import Agent
 
 ZERO_SHOT = "Answer the question. Look facts up with web_search and do arithmetic with calculate."
 WORKED_EXAMPLES = """
@@ -37,8 +37,7 @@ def main() -> int:
     flags = parser.parse_args()
 
     system = ZERO_SHOT + WORKED_EXAMPLES if flags.few_shot else ZERO_SHOT
-    tools = [Tool.of(calculate), Tool.of(web_search), Tool.of(today)]
-    agent = Agent(connect(flags), tools=tools, system=system, max_turns=MAX_TURNS)
+    agent = Agent(connect(flags), [calculate, web_search, today], system, max_turns=MAX_TURNS)
     say(answer_of(agent.run(flags.task)))
     return 0
 

@@ -9,7 +9,7 @@ from lesson_kit.calculator import calculate
 from lesson_kit.common import MAX_TURNS, connect, launch, parser_for, say, show
 from lesson_kit.verdict import VERDICT_FORMAT, Verdict, read_verdict
 
-from agent import Agent, AgentError, Client, Result, Tool, positive
+from agent import Agent, AgentError, Client, Result, positive
 
 FAILURE_RATE = 0.3
 WORKER = "Do the task, with calculate for all arithmetic. If it fails, say so; never guess."
@@ -24,7 +24,7 @@ The critique: {critique}"""
 
 
 def flaky(function: Callable[..., object], dice: random.Random) -> Callable[..., object]:
-    @functools.wraps(function)  # keeps the name and the hints that Tool.of reads
+    @functools.wraps(function)  # keeps the name and the hints that the model is shown
     def sometimes(**arguments: object) -> object:
         if dice.random() < FAILURE_RATE:
             raise ConnectionError("the service is briefly unavailable")
@@ -48,7 +48,7 @@ def judge(client: Client, task: str, answer: str, results: list[str]) -> Verdict
     return read_verdict("" if reply.cut else reply.text)
 
 
-def correct(task: str, client: Client, tool: Tool, max_attempts: int) -> Result:
+def correct(task: str, client: Client, tool: Callable[..., object], max_attempts: int) -> Result:
     prompt = task
     for attempt in range(1, max_attempts + 1):
         show("notice", f"Attempt {attempt} of {max_attempts}")
@@ -73,7 +73,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, help="makes the tool fail at the same calls each run")
     flags = parser.parse_args()
 
-    client, tool = connect(flags), Tool.of(flaky(calculate, random.Random(flags.seed)))
+    client, tool = connect(flags), flaky(calculate, random.Random(flags.seed))
     try:
         result = correct(flags.task, client, tool, flags.max_attempts)
     except AgentError as error:

@@ -101,27 +101,32 @@ def trim(messages: list[Json]) -> None:
 
 SETTINGS = ("OPENAI_BASE_URL", "OPENAI_MODEL", "OPENAI_API_KEY")
 OPTIONS: Json = {}  # These go into each request, as does --option. None of them suits every server.
-FIRST_TRIES = 4  # A server that has never answered is probably set up wrongly.
+FIRST_TRIES = 4  # A server that has never answered, and is not busy, is probably set up wrongly.
 
 
 class TryAgain(Exception):
     """The next request may work."""
 
 
+class Busy(TryAgain):
+    """The set-up is right, but others are ahead of us, as when a class shares one key."""
+
+
 def think(messages: list[Json], tools: Iterable[Tool] = ()) -> tuple[Json, bool]:
     """Ask until a reply has come to its end. Return it, and whether it was cut off."""
     failures = 0
+    is_set_up = any(message["role"] == "assistant" for message in messages)
     while True:
         try:
             return ask(messages, tools)
         except (TryAgain, httpx.RequestError, json.JSONDecodeError) as error:
             # Cure for `drop`: throw away what has come, wait a little longer each time, ask again.
             failures += 1
-            has_answered = any(message["role"] == "assistant" for message in messages)
-            if failures == FIRST_TRIES and not has_answered:
+            is_set_up = is_set_up or isinstance(error, Busy)
+            if failures == FIRST_TRIES and not is_set_up:
                 raise AgentError(f"No reply from OPENAI_BASE_URL: {error}") from None
             show(f"Asking again: {error}")
-            time.sleep(min(2**failures / 4, 30))
+            time.sleep(2 ** min(failures, 6) / 4)  # It doubles from 0.5 s to 16 s.
 
 
 def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
@@ -142,7 +147,7 @@ def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
         trim(messages)
         raise TryAgain(f"the history was shortened after {words}")
     if status in (408, 429) or status >= 500:
-        raise TryAgain(words)
+        raise TryAgain(words) if status == 500 else Busy(words)
     raise AgentError(f"{words} (check {', '.join(SETTINGS)})")
 
 
@@ -252,7 +257,7 @@ def act(function: Json, table: dict[str, Tool]) -> str:
 def hide_key(text: str, mask: str = KEY_MASK) -> str:
     """`cat .env` must not send the key to the model. One such as "ollama" is just a word."""
     key = os.getenv("OPENAI_API_KEY", "").strip()
-    return text.replace(key, mask) if len(key) >= 8 and not key.isalpha() else text
+    return text.replace(key, mask) if len(key) >= (20 if key.isalpha() else 8) else text
 
 
 def bash(command: str) -> str:
@@ -288,6 +293,8 @@ def capture(pipe: IO[bytes], output: bytearray) -> None:
     """Read to the end, but hold on to little more than `act` keeps, so that memory is safe."""
     while chunk := os.read(pipe.fileno(), 65536):
         output += chunk
+        # The key is masked before the cut. Latin-1 gives each byte back as it was.
+        output[:] = hide_key(output.decode("latin-1")).encode("latin-1")
         del output[5 * KEPT : -5 * KEPT]
 
 

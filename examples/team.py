@@ -7,7 +7,7 @@ from lesson_kit.common import MAX_TURNS, answer_of, connect, launch, parser_for,
 from lesson_kit.search import web_search
 from lesson_kit.verdict import VERDICT_FORMAT, read_verdict
 
-from agent import Agent, AgentError, Client, Tool
+from agent import Agent, AgentError, Client
 
 RESEARCHER = """You are the researcher. Search for what the assignment needs, and reply with short \
 notes, each fact with its source. If the search fails or finds nothing, say so; invent nothing."""
@@ -26,7 +26,7 @@ def member(
     client: Client, name: str, role: str, tool: Callable[..., object]
 ) -> Callable[[str], str]:
     """Someone to ask. Each has a conversation of its own, and sees only what it is handed."""
-    agent = Agent(client, [Tool.of(tool)], system=role, max_turns=MAX_TURNS)
+    agent = Agent(client, [tool], system=role, max_turns=MAX_TURNS)
 
     def ask(request: str) -> str:
         show("notice", f"--- {name} ---")

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from scripted import Say, call
 
-from agent import Agent, Tool
+from agent import Agent, AgentError, Tool
 
 
 def echo(text: str) -> str:
@@ -26,7 +26,7 @@ def order(
 
 @pytest.fixture
 def agent(client):
-    return Agent(client, tools=[Tool.of(echo)], system="Be brief.")
+    return Agent(client, tools=[echo], system="Be brief.")
 
 
 def test_calls_run_in_order_and_a_plain_reply_ends_the_run(server, agent):
@@ -127,6 +127,20 @@ def test_what_a_tool_raises_and_an_unknown_tool_become_text(server, client):
     Agent(client, [Tool.of(fail)]).run("go")
     assert server.told(1) == "OSError: disk on fire"
     assert "grep" in server.told(2) and "fail" in server.told(2)
+
+
+def test_plain_functions_stand_beside_tools(server, client):
+    server.play(call("echo", text="hi"), call("order", size="s", counts="[1]"))
+    assert Agent(client, [echo, Tool.of(order)]).run("go").ok
+    assert server.requests[0]["tools"][0]["function"] == Tool.of(echo).schema
+    assert server.told(1) == "hi" and json.loads(server.told(2))[:2] == ["s", [1]]
+
+
+@pytest.mark.parametrize("tool", [Tool.of(echo).schema, "echo", None, partial(echo)])
+def test_what_is_no_tool_is_named_before_the_first_request(server, client, tool):
+    with pytest.raises(AgentError) as error:
+        Agent(client, [echo, tool]).run("go")
+    assert repr(tool) in str(error.value) and not server.requests
 
 
 def test_a_schema_comes_from_type_hints():

@@ -12,6 +12,7 @@ from support import FIXED, ROOT, run
 SOURCE, PAGE = (ROOT / "agent.py").read_text(), (ROOT / "examples/README.md").read_text()
 HEAD, *TITLES_AND_TEXTS = re.split(r"(?m)^# ==== (.*?) =+\n", SOURCE)
 SECTIONS = dict(zip(TITLES_AND_TEXTS[::2], TITLES_AND_TEXTS[1::2], strict=True))
+PIECE = re.search(r"(?m)^piece\(\) .*", PAGE)[0]
 
 
 @pytest.fixture
@@ -23,9 +24,8 @@ def take(repo, monkeypatch):
         part = PAGE.partition(f"\n### {heading}\n")[2].partition("\n#")[0]
         row = re.search(rf"\(#{heading.lower().replace(' ', '-')}\).*", PAGE)
         command = re.search(r"`(piece .*?)`", row[0] if row else part)[1]
-        function = re.search(r"(?m)^piece\(\) .*", PAGE)[0]
         shutil.copy(ROOT / "agent.py", repo.path)
-        subprocess.run(f"{function}; {command}; rm agent.py", shell=True, cwd=repo.path, check=True)
+        subprocess.run(f"{PIECE}; {command}; rm agent.py", shell=True, cwd=repo.path, check=True)
         program = re.search(r"(?s)```python\n(.*?)```", part)[1]
         assert len([line for line in program.splitlines() if line]) <= 10
         return f"from piece import *\n{program}"
@@ -36,6 +36,14 @@ def take(repo, monkeypatch):
 def output_of(program, folder):
     (folder / "mine.py").write_text(program)
     return run(folder / "mine.py", cwd=folder, check=True).stdout
+
+
+@pytest.mark.parametrize("name", ["Trimer", "Trim", "Trimmers", "trimmer"])
+def test_an_unknown_section_is_named_and_nothing_is_written(tmp_path, name):
+    shutil.copy(ROOT / "agent.py", tmp_path)
+    command = f"{PIECE}; piece Tools {name}"
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and name in done.stderr and not (tmp_path / "piece.py").exists()
 
 
 def test_the_trimmer(repo, take):
@@ -58,7 +66,9 @@ def test_the_loop_is_a_general_agent(server, repo, take, is_cut_off):
         (repo.path / "piece.py").write_text(SOURCE.partition("# ==== Git")[0])
     cut = Say(reasoning="First, I", finish="length")
     server.play(cut, call("run", command="ls *.py"), edit("-", "+"), Raw(413), "Three.")
-    assert output_of(program, repo.path) == "Three.\n" and repo.read("calc.py") == FIXED
+    *calls, answer = output_of(program, repo.path).splitlines()
+    assert answer == "Three." and repo.read("calc.py") == FIXED
+    assert [line.split()[0] for line in calls] == ["run", "edit"] and "ls *.py" in calls[0]
     assert "First, I" in server.told(1) and "piece.py" in server.told(2)
 
 

@@ -9,6 +9,8 @@ import pytest
 from scripted import KEY, Raw, bash
 from support import FIX, STOP
 
+from agent import Client
+
 
 def test_a_model_that_says_the_word_spends_no_extra_turn(server, attempt):
     handler = signal.getsignal(signal.SIGINT)
@@ -204,3 +206,13 @@ def test_the_user_is_told_which_model_is_being_waited_for(notices, attempt):
     told_before = []
     attempt(lambda request: told_before.extend(notices) or FIX)
     assert "scripted" in told_before[-1]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_local"), [("http://localhost:1", True), ("http://a.test", False)]
+)
+def test_only_a_server_on_this_machine_is_said_to_be_on_a_cpu(server, attempt, url, is_local):
+    events = []
+    client = Client(url, "scripted", KEY, on_event=lambda kind, data: events.append(data))
+    client.http = Client(server.url, "scripted").http
+    assert attempt(FIX, client=client).ok and ("CPU" in str(events)) == is_local

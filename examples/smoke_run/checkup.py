@@ -19,7 +19,7 @@ def check_endpoint(client: Client) -> bool:
     """Whether a run can start at all. What would only make it worse is a warning."""
     Watch().attach_to(client)
     try:
-        with showing_the_wait():
+        with showing_the_wait(client):
             reply = client.complete([PING], PING_TOOLS, max_tokens=256)
     except AgentError as error:
         line("FAIL", "model answers", str(error))  # the client's words say what to do
@@ -31,7 +31,7 @@ def check_endpoint(client: Client) -> bool:
         line("warn", "calls tools", f"it thought for long; try {NO_THINKING}")
     else:
         line("warn", "calls tools", "it takes tools but called none; try a larger model")
-    with showing_the_wait():
+    with showing_the_wait(client):
         try:
             mark, detail = check_reasoning(client)
         except AgentError as error:

@@ -46,15 +46,16 @@ class Watch:
 
 
 @contextmanager
-def showing_the_wait() -> Iterator[None]:
+def showing_the_wait(client: Client) -> Iterator[None]:
     """A server on a CPU is silent while it loads the model, which looks like a hang."""
     started, is_over = time.monotonic(), threading.Event()
+    warning = " A CPU may need minutes." if client.is_local else ""
 
     def remind() -> None:
         pause = 3
         while not is_over.wait(pause):
             waited, pause = time.monotonic() - started, 15
-            show("notice", f"Waiting for the model ({waited:.0f} s). A CPU may need minutes.")
+            show("notice", f"Waiting for the model ({waited:.0f} s).{warning}")
 
     threading.Thread(target=remind, daemon=True).start()
     try:

@@ -18,7 +18,9 @@ from support import BREAK, BUGGY, FIX, FIXED, LITTER, REVERT, STOP
         [bash("echo '(' >> other.py")],
     ],
 )
-def test_a_run_that_is_cut_short_goes_back_to_the_last_sound_patch(repo, notices, attempt, damage):
+def test_a_run_that_is_cut_short_goes_back_to_the_last_fix_that_compiles(
+    repo, notices, attempt, damage
+):
     repo.commit({"old.py": "", "other.py": ""})
     result = attempt(FIX, bash("echo 'X = 1' > new.py; rm old.py"), *damage, STOP)
     assert (result.status, result.ok) == ("interrupted", True)
@@ -36,13 +38,13 @@ def test_a_broken_scratch_file_does_not_cost_the_only_fix(repo, attempt):
     assert repo.read("calc.py") == FIXED
 
 
-def test_a_file_too_large_to_watch_does_not_replace_the_sound_patch(repo, attempt):
+def test_a_file_too_large_to_watch_does_not_replace_the_fix(repo, attempt):
     repo.write({"data.txt": "x" * 3_000_000})
     attempt(FIX, bash("echo >> data.txt"), REVERT, STOP)
     assert repo.read("calc.py") == FIXED
 
 
-def test_a_signal_during_the_checkpoint_does_not_make_a_broken_patch_sound(repo, attempt):
+def test_a_signal_during_the_checkpoint_does_not_let_a_broken_patch_count(repo, attempt):
     interrupt_once = f"grep -q broken calc.py && mkdir .venv/once && kill {os.getpid()} && sleep 9"
     python = f'#!/bin/sh\n{interrupt_once}\nexec {sys.executable} "$@"'
     repo.commit({".venv/bin/python": python})

@@ -44,6 +44,29 @@ def test_each_answer_works_with_the_commands_of_its_exercise(server, number, ste
     assert done.returncode == 0 and printed in done.stdout + done.stderr, done.stderr
 
 
+JOIN = """    messages[1]["content"] += f"\\n\\nEarlier: {summary['content']}"\n"""
+DROP = "    del messages[starts[0] : starts[len(starts) // 2]]\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "hint"),
+    [
+        (None, "No summary"),
+        ({"old_turns[-KEPT:]": "old_turns"}, "only a part"),
+        ({JOIN: "", DROP: f"{DROP}    messages.insert(starts[0], summary)\n"}, "for ever"),
+        ({JOIN: ""}, "not in the last request"),
+    ],
+    ids=["unchanged", "all old turns", "as a turn", "thrown away"],
+)
+def test_the_summarys_check_fails_work_that_is_not_done(lesson, answer, changes, hint):
+    file = answer("2_summarise") if changes else ROOT / "examples/small_agent.py"
+    for old, new in (changes or {}).items():
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
+    done = lesson("break_it", "summary", file)
+    assert done.returncode == 1 and hint in done.stdout.partition("Hint:")[2]
+
+
 def test_a_person_may_think_past_the_limit_and_a_refused_call_has_a_result(server, answer, folder):
     server.play(Say(calls=bash("touch refused").calls + bash("touch allowed").calls))
     command = command_for(answer("1_ask"), "--task", "Go", "--time-limit", 4)

@@ -77,6 +77,7 @@ def test_the_natural_answer_passes(lesson, answer, fault, changes):
         ("cut", {'"model": MODEL': '"max_tokens": 9999'}, "as if it had finished", "finish_reason"),
         ("413", on_413("del messages[1:4]"), "each result its call", "a call with its result"),
         ("413", on_413("del messages[:-2]"), "task is no longer", "Keep the task"),
+        ("413", {DECODE: f"{DECODE}[:1000]"}, "HTTP 413", "Drop old messages"),
         ("drop", {"import json": "import"}, "SyntaxError", "never met"),
     ],
 )

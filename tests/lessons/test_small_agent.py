@@ -101,6 +101,18 @@ def test_a_server_that_has_answered_gets_more_tries_than_a_new_one(server, small
     assert done.returncode == 1 and last_line(done).endswith("HTTP 500: Out of memory")
 
 
+@pytest.mark.parametrize("failures", [[429] * 4, [503, 429, 429, 500]])
+def test_a_server_that_is_busy_at_the_start_is_waited_for(server, small, failures):
+    server.play(*map(Raw, failures))
+    assert small().returncode == 0
+
+
+def test_the_wait_for_a_busy_server_ends_with_the_time(server, small):
+    server.play(then=itertools.repeat(Raw(429, "Rate limit")))
+    done = small("--time-limit", 6)
+    assert done.returncode == 1 and "Rate limit" in done.stderr and "OPENAI_" not in done.stderr
+
+
 @pytest.mark.parametrize("refusal", [Raw(413), Raw(400, "maximum context length")])
 def test_a_refused_history_keeps_the_task_and_the_newest_turn(server, small, refusal):
     server.play(bash("echo old"), bash("echo new"), refusal, refusal)
@@ -221,6 +233,18 @@ def test_the_key_reaches_neither_the_model_nor_a_command_and_is_not_overwritten(
     server.play(bash("cat .env; env > env.txt"), write_back)
     assert KEY not in small().stderr + json.dumps(server.requests)
     assert KEY in (folder / ".env").read_text() and KEY not in (folder / "env.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "is_hidden"), [("QwErTyUiOpAsDfGhJkLz", True), ("Qz7" * 61, True), ("lmstudio", False)]
+)
+def test_a_key_is_masked_before_any_cut_and_a_word_is_not(
+    server, small, folder, monkeypatch, key, is_hidden
+):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    (folder / "keys").write_text(key * 3000)
+    server.play(bash("cat keys"))
+    assert small().returncode == 0 and (key[:8] not in server.told(1)) == is_hidden
 
 
 def test_edit_puts_no_utf_8_into_another_encoding(server, small, folder):

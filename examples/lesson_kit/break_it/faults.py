@@ -34,6 +34,16 @@ class Fault:
             return Response('{"error": "each call needs its result, each result its call"}', 400)
         return None
 
+    def objection(self) -> str:
+        """Why a program has not passed, even if it has done the task."""
+        return ""
+
+
+def long_turns(count: int) -> list[Turn]:
+    """Each has 11 kB of the model's own text, so that clipping the results is no way out."""
+    rows = "\n".join(map(str, range(2000)))
+    return [Turn(rows, command=f"echo step {number}") for number in range(count)]
+
 
 FAULTS = {
     "hang": Fault(
@@ -60,7 +70,7 @@ FAULTS = {
         "The conversation grows until the server refuses it, at 30,000 bytes, with HTTP 413.",
         "Drop old messages and ask again. Keep the task, and drop a call with its result.",
         "Trimmer: the history is shortened, and the request is sent again.",
-        [Turn(command=f"seq {last}") for last in (2000, 2001, 2002)],
+        long_turns(3),
         max_body=30_000,
     ),
     "drop": Fault(
