@@ -26,6 +26,7 @@ import codecs
 import filecmp
 import fnmatch
 import functools
+import heapq
 import inspect
 import itertools
 import json
@@ -756,7 +757,7 @@ TAG = "｜+DSML｜+ ?"  # The bars may be doubled, and older models leave out th
 VALUE = f"(?:(?!{DSML}).)*?"  # A value holds no tag, so one that was left open does not match.
 PARAMETER = rf'<{TAG}parameter name="([^"]*)" string="(true|false)">({VALUE})</{TAG}parameter>\s*'
 INVOKE = rf'<{TAG}invoke name="(?P<name>[^"]*)">\s*(?:{PARAMETER})*</{TAG}invoke>\s*'
-CALLS = rf"(?:<{TAG}\w*calls>\s*)?(?:{INVOKE})+(?:</{TAG}\w*calls>\s*)?"  # The wrapper may be lost.
+CALLS = rf"(?:(?:<{TAG}\w*calls>\s*)?{INVOKE}(?:</{TAG}\w*calls>\s*)?)+"  # The wrapper may be lost.
 
 
 @dataclass
@@ -1133,7 +1134,9 @@ class Shell:
         return text.lstrip("\n"), process.wait()
 
     def has_jobs(self) -> bool:
-        return bool(processes_of(self._shells))
+        """Whether a command has left a process running. One that has ended holds no memory."""
+        pids = processes_of(self._shells)
+        return any(sys.platform != "linux" or mib_of(pid, "status", "VmRSS") for pid in pids)
 
     def kill_all(self) -> None:
         kill_sessions(self._shells)
@@ -1533,25 +1536,27 @@ def split_names(output: bytes) -> list[str]:
 
 
 # ==== Backup ======================================================================================
-# Nobody can tell from a command's text which files it will change. So the workspace is copied
-# before the first call, and that copy is each file's one original. Around each call we compare the
-# files' stamps: their sizes and times. A stamp that changes during a call is the run's doing. One
-# that changes between calls is the user's, and the copy is taken again.
+# Nobody can tell from a command's text which files it will change. So before the first call we copy
+# the workspace, all but packages, caches and what does not fit. That copy is a file's original.
+# Around each call we compare the files' stamps: their sizes and times. A stamp that changes during
+# a call is the run's doing. One that changes between calls is the user's, and their version becomes
+# the original, unless the run has changed that file already.
 #
 # An old file that the run has changed is one of two kinds:
 #
-#   It goes back     in the undo if git tracks it, if the changing call named it, if it was deleted,
-#                    or if it is text that git does not ignore. That is the model's work: the patch.
-#   It is set aside  otherwise, since a build or the user's running app may own it. The undo leaves
-#                    it, but its old version is kept. So it is with our own log, and with a SQLite
+#   It goes back     in the undo if it is likely the model's work: git tracks it, or the changing
+#                    call named it (as db.sqlite3 or *.csv, whatever the folder), or it was deleted,
+#                    or it is text that git does not ignore.
+#   It is set aside  otherwise, since a build or the user's running app may own it. It stays as it
+#                    is, and its old version is kept. Always set aside are our own log, and a SQLite
 #                    database that could not go back together with its -wal or -journal.
 #
 # The undo also leaves, and names, a file that has no copy or that the user has changed too. A new
-# file always stays, since the model may have moved a user's file there. It is part of the patch
-# unless git ignores it and no call named it.
+# file always stays, since the model may have moved a user's file there. The patch is the old files
+# of the first kind, and those new ones that a call named or that git does not ignore.
 #
 # `Watch` lists the files, `Backup` copies and sorts them, and `Undo` keeps the old versions with a
-# script. Nothing here changes a file of the user's. This section needs Tools and Git.
+# script. Only that script, when the user runs it, changes a file. This section needs Tools and Git.
 
 MAX_OTHERS = 20_000  # One scan takes on at most this many files that git does not list.
 # Packages and caches can be made again. Such a folder is known by its name, or by a sign in it.
@@ -1579,7 +1584,7 @@ class Watch:
         self.listed: set[str] = set()  # the files that git tracks, or at least does not ignore
         self.too_large: set[str] = set()  # the folders in which only git's files are watched
         self.folder_modes: dict[str, int] = {}
-        self._skipped = {f"{name}/" for name in own}
+        self._skipped = tuple(f"{name}/" for name in own)  # `own` names the agent's own folders.
 
     def scan(self) -> dict[str, Stamp]:
         """The stamp of each watched file."""
@@ -1588,9 +1593,8 @@ class Watch:
         found = set(self._other_files())
         if found or self.too_large:  # Git is slow, and otherwise has nothing new to tell.
             self._ask_git()
-        skipped = tuple(self._skipped)
         found |= self.listed - self.names
-        self.names |= self.tracked | {name for name in found if not name.startswith(skipped)}
+        self.names |= self.tracked | {name for name in found if not name.startswith(self._skipped)}
         return {name: stamp for name in self.names if (stamp := stamp_of(self.top + name))}
 
     def git_files(self, *kinds: str) -> set[str]:
@@ -1610,19 +1614,25 @@ class Watch:
         self.listed |= self.tracked | self.git_files("--others")
 
     def _other_files(self) -> Iterator[str]:
-        """Walk level by level, so that a deep heap of data cannot use up the room first."""
-        room, folders = MAX_OTHERS, [""]
-        for folder in folders:  # The list grows as we go.
+        """Walk from the top down, and yield the files that we meet for the first time.
+
+        A folder waits the longer, the more siblings it and its parents have. So a data set in a
+        thousand folders comes last, and cannot use up the room of a deep .env.
+        """
+        room, queue = MAX_OTHERS, [(1, "")]
+        while queue:
+            rank, folder = heapq.heappop(queue)
             entries = self._entries_of(folder)
             subfolders = {name for name in entries if entries[name].is_dir(follow_symlinks=False)}
             others = entries.keys() - subfolders - self.names - self.listed
             if folder and any(entry.name in UNWATCHED_SIGNS for entry in entries.values()):
-                self._skipped.add(folder)
+                self._skipped += (folder,)
             elif len(others) > room:
                 self.too_large.add(folder)
             else:
                 room -= len(others)
-                folders += [f"{name}/" for name in sorted(subfolders)]
+                for name in subfolders:
+                    heapq.heappush(queue, (rank * (len(subfolders) + 1), f"{name}/"))
                 yield from others
 
     def _entries_of(self, folder: str) -> dict[str, os.DirEntry[str]]:
@@ -1639,7 +1649,7 @@ class Change:
 
     is_new: bool
     is_named: bool = False  # whether a call that changed it also named it
-    is_shared: bool = False  # whether the user has changed it too, or may have
+    is_users_too: bool = False  # whether the user has changed it too, or may have
     is_models_work: bool = False
 
 
@@ -1660,7 +1670,7 @@ class Backup:
         self._has_begun = self._has_job = False
 
     def before_edit(self, file: Path) -> None:
-        if file.is_relative_to(self.workspace):  # The editor's file is watched wherever it is.
+        if file.is_relative_to(self.workspace):  # The editor's file is watched, even in a venv.
             self.watch.names.add(str(file.relative_to(self.workspace)))
         self.before_call(file.name)
 
@@ -1684,6 +1694,7 @@ class Backup:
         if not self._has_begun:
             return
         has_job, stamps = self.shell.has_jobs(), self.watch.scan()
+        # These files have come, gone, or got a new stamp.
         names = {name for name, _ in stamps.items() ^ self._stamps.items()}
         # An old -wal is of no use without its database, so the two change together.
         for name in names | (stamps.keys() & map(database_of, names)):
@@ -1702,7 +1713,7 @@ class Backup:
         return contents_of(Path(self.originals[name])) if name in self.originals else None
 
     def files_to_check(self) -> list[str]:
-        """Git's files come first, so that built ones cannot push them out."""
+        """The patch less its deleted files. Git's come first, or built ones could push them out."""
         return sorted(filter(self.latest.get, self.files()), key=self.watch.is_ignored)
 
     def _note(self, name: str, has_wal: bool) -> None:
@@ -1712,9 +1723,10 @@ class Backup:
             self.changes.setdefault(name, Change(is_new=name not in self._stamps))
         if change := self.changes.get(name):
             change.is_named |= bool(self._call and self._call.mention(name))
-            change.is_shared |= not self._call
+            change.is_users_too |= not self._call
             change.is_models_work = self._is_models_work(name, change)
             is_gone_again = change.is_new and not stamp_of(self.workspace / name)
+            # Beside a -wal, the same bytes do not make the same database.
             is_as_before = is_same(self.originals.get(name), self.workspace / name) and not has_wal
             if is_gone_again or is_as_before:
                 del self.changes[name]
@@ -1723,21 +1735,23 @@ class Backup:
             self.drop_copy(self._copies_for(name), name)
 
     def _is_models_work(self, name: str, change: Change) -> bool:
-        """This is the rule of the table above."""
+        """This is the rule at the top of this section, but for its case of databases."""
         file = self.workspace / name
         if is_our_log(file):
             return False
-        if name in self.watch.tracked or change.is_named or not stamp_of(file):
+        is_deleted_by_run = not stamp_of(file) and not change.is_users_too
+        if name in self.watch.tracked or change.is_named or is_deleted_by_run:
             return True
         # As in git, a zero byte near the start makes a file binary.
         is_text = b"\0" not in head_of(file, 8000) + head_of(self.originals.get(name, ""), 8000)
         return (is_text or change.is_new) and not self.watch.is_ignored(name)
 
     def _is_in_patch(self, name: str) -> bool:
-        """A part of a database goes back only if every other part does."""
+        """An old file goes back only if all its parts do. Only a database has more than one."""
         if self.changes[name].is_new:
             return self.changes[name].is_models_work
         parts = [name, *(database_of(name) + ending for ending in ("", "-wal", "-journal"))]
+        # A part that is there but has not changed gives None, since it would stay as it is.
         changes = [self.changes.get(it) for it in parts if it in self._stamps or it in self.changes]
         return all(change and change.is_models_work and not change.is_new for change in changes)
 
@@ -1839,7 +1853,7 @@ class Undo:
     def __init__(self, backup: Backup) -> None:
         self.backup, self.old = backup, backup.old_files()
         self.folder = backup.shell.private.with_name(f"undo-{os.urandom(4).hex()}")
-        self.shared = {name for name in self.old if backup.changes[name].is_shared}
+        self.shared = {name for name in self.old if backup.changes[name].is_users_too}
         self.aside = backup.changes.keys() - backup.latest.keys()
 
     def save(self) -> str:
@@ -1865,16 +1879,16 @@ class Undo:
             backup.folder.rename(self.folder)  # This works even on a full disk.
 
     def remarks(self) -> dict[str, Iterable[str]]:
-        """The files that the undo will not put back, under the reason why."""
+        """What the user must know beyond the patch, as files under a heading."""
         changes, copied = self.backup.changes, self.backup.originals.keys()
         new = {name for name in changes if changes[name].is_new}
         return {
-            f"Set aside, with the old versions in {self.folder}/aside": self.aside & copied,
-            "Set aside, and new, so there is no old version": self.aside & new,
+            f"Set aside, not undone; old versions in {self.folder}/aside": self.aside & copied,
+            "New but ignored, with no old version": self.aside & new,
             "Changed, but no copy of the old version could be kept": changes.keys() - new - copied,
             "Changed between calls too, so the undo leaves them": self.shared,
-            f"Overwritten after you saved them; see {self.folder}/yours": self.backup.saves,
-            "Too large to watch": {f"./{folder}" for folder in self.backup.watch.too_large},
+            f"Saved by you, then changed again; see {self.folder}/yours": self.backup.saves,
+            "Too many files to watch in": {f"./{folder}" for folder in self.backup.watch.too_large},
         }
 
     def _write_script(self) -> str:
@@ -1906,7 +1920,7 @@ class Undo:
 
 
 UNDO_SCRIPT = """\
-# Each file of before/ goes back into the workspace, but only if it is still as after/ shows it.
+# Each file of before/ goes back, but only if the workspace's file still matches after/.
 # So this loses nothing, and can be run twice.
 import json
 import os
@@ -1917,8 +1931,8 @@ from pathlib import Path
 
 
 def state(path):
-    if path.is_symlink() or not path.is_file():
-        return os.readlink(path) if path.is_symlink() else path.exists()
+    if os.path.islink(path) or not os.path.isfile(path):
+        return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
     with path.open("rb") as file:  # A large file is read a block at a time.
         return path.stat().st_mode, [hash(block) for block in iter(lambda: file.read(2**20), b"")]
 
@@ -1933,11 +1947,11 @@ def put_back(name, file, old):
     for part in {name, database, f"{database}-wal", f"{database}-journal"}:
         known = (state(here / version / part) for version in ("after", "before"))
         if part in plan["shared"] or part in faults or state(workspace / part) not in known:
-            raise OSError(f"{part!r} is not as the run's calls left it")
+            raise OSError(f"{part!r} was saved outside the run's calls, or does not match after/")
     for folder in reversed(Path(name).parents):
         if not (workspace / folder).exists():
             (workspace / folder).mkdir()
-            (workspace / folder).chmod(plan["folder_modes"].get(f"{folder}/", 0o700))
+            (workspace / folder).chmod(plan["folder_modes"].get(f"{folder}/", 0) | 0o700)
     if file.is_symlink() or old.is_symlink():  # Writing through a link would hit another file.
         file.unlink(missing_ok=True)
     shutil.copyfile(old, file, follow_symlinks=False)  # This writes in place.
@@ -2125,8 +2139,7 @@ class Job:
         self.last_answer_turn = 0
         self.syntax_errors: dict[str, str] = {}
         self.compile = functools.cache(self._compile)  # Most calls change no file.
-        self.is_in_git = False
-        self.is_tracked = False  # whether `patch` is up to date
+        self.is_in_git = self.is_tracked = False  # The latter means that `patch` is up to date.
         self.server_failed = False  # whether the client gave up on the server
 
     @property
@@ -2174,9 +2187,7 @@ class Job:
             f"You have {seconds} s. Think briefly, and send an edit and its check in one reply.",
             "Use relative paths. Scratch files go in $TMPDIR.",
         ]
-        for sign, command in TEST_RUNNERS.items():
-            if sign in tracked:
-                lines.append(f"Run tests with: {command}")
+        lines += [f"Run tests with: {run}" for sign, run in TEST_RUNNERS.items() if sign in tracked]
         if cap := self.client.options["max_tokens"]:
             lines.append(f"A reply is cut at {cap} tokens, thinking included.")
         lines.append(f"A result over {MAX_OUTPUT} characters loses its middle.")
@@ -2247,9 +2258,8 @@ class Job:
         return f"\n{''.join(self.syntax_errors.values())}[{'. '.join(remarks)}]"
 
     def advice(self) -> list[str]:
-        if self.clock.share_used() >= 0.75:
-            return ["Time is short: leave the code working, and finish"]
-        return []
+        is_late = self.clock.share_used() >= 0.75
+        return ["Time is short: leave the code working, and finish"] if is_late else []
 
     def review(self, answer: str) -> str:
         """Take a reply without a call for the answer. Return an objection if it may not stand."""
@@ -2460,7 +2470,7 @@ class Snapshots:
 
     def files_to_check(self) -> list[str]:
         """Tests are not handed in, so they need not compile."""
-        return [name for name in [*sorted(self.text), *self._unseen] if not is_test(name)]
+        return sorted(it for it in {*self.text, *self.edited, *self._unseen} if not is_test(it))
 
     def differences(self, old: str, new: str) -> dict[str, bool]:
         """The files that differ between two snapshots, less our logs, and whether each is text."""

@@ -4,6 +4,7 @@ import resource
 import shutil
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -220,6 +221,20 @@ def test_what_a_job_changes_between_calls_is_named_and_kept(repo, tmp_path, noti
     assert kept(notices, "before") == {"calc.py": BUGGY.encode()}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells us that it has ended")
+def test_a_job_that_has_ended_is_none_even_if_nobody_has_reaped_it(repo, attempt):
+    parent = "import os, time; child = os.fork() or os._exit(0); os.setsid()"
+    parent += "; os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT); print(); time.sleep(3)"
+    leave_a_zombie = bash(f"read < <(python -c '{parent}')")
+    assert attempt(leave_a_zombie, saving(repo, {"calc.py": "# mine"}, "DONE")).changed == []
+
+
+def test_a_built_file_that_the_user_deletes_is_no_fix(repo, attempt, script):
+    repo.write({"out.bin": "\0"})
+    clean = (repo.path / "out.bin").unlink
+    assert attempt(script("echo >> out.bin"), lambda request: clean() or "DONE").changed == []
+
+
 # SQLite
 
 
@@ -302,12 +317,15 @@ def test_packages_and_caches_are_watched_only_for_git_and_the_editor(repo, attem
     assert repo.read("env/lib/b.py") == "old"
 
 
-def test_a_heap_of_data_is_named_and_hides_nothing_else(repo, notices, attempt, script):
+@pytest.mark.parametrize("per_folder", [100, 20_100])
+def test_a_heap_of_data_is_named_and_hides_nothing_else(repo, notices, attempt, script, per_folder):
     repo.commit({".gitignore": "data/\n.env\n"})
-    repo.write({f"data/{n}": "" for n in range(20_001)} | {"a/b/.env": "1", "a/b/c/idea": "2"})
-    result = attempt(script("rm -r a data/1 data/2; touch new.txt"))
-    assert result.changed == ["a/b/.env", "a/b/c/idea", "new.txt"] and line_with(notices, "data/")
-    assert undo(result).returncode == 0 and repo.read("a/b/c/idea") == "2"
+    repo.write({f"data/{n // per_folder}/{n}": "" for n in range(20_100)})
+    repo.write({"web/api/.env": "1", "web/a/b/idea": "2", "web/a/b/.env": "3"})
+    result = attempt(script("rm -r web; touch new.txt"))
+    assert result.changed == ["new.txt", "web/a/b/.env", "web/a/b/idea", "web/api/.env"]
+    assert line_with(notices, "data/") and undo(result).returncode == 0
+    assert repo.read("web/api/.env") == "1"
 
 
 @pytest.fixture

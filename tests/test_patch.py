@@ -29,6 +29,12 @@ def test_a_file_that_never_compiled_is_not_blamed(repo, attempt, is_committed):
     assert attempt(bash("echo '    pass' >> template.py")).status == "success"
 
 
+@pytest.mark.parametrize("source_only", [True, False])
+def test_source_that_git_takes_for_binary_must_compile_too(repo, attempt, source_only):
+    repo.commit({".gitattributes": "*.py -diff\n"})
+    assert not attempt(BREAK, STOP, source_only=source_only).ok
+
+
 def test_a_deletion_is_a_patch(attempt):
     assert attempt(bash("rm calc.py"), source_only=True).changed == ["calc.py"]
 

@@ -93,6 +93,12 @@ def test_leaked_calls_need_no_wrapper(server, client, lost):
     assert reply.text == "I will look." and not reply.is_broken
 
 
+def test_leaked_calls_may_each_have_a_wrapper(server, client):
+    end = "</｜DSML｜ invoke>\n"
+    server.play(deepseeks_markup().replace(end, f"{end}</｜DSML｜ calls>\n<｜DSML｜ calls>\n", 2))
+    assert [(call.name, call.arguments) for call in client.complete(HELLO, TOOLS).calls] == CALLS
+
+
 @pytest.mark.parametrize(
     "tags",
     [

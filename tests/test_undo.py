@@ -302,6 +302,12 @@ def test_a_folder_that_has_become_a_link_costs_only_its_own_files(repo, attempt,
     assert (repo.read("calc.py"), repo.read("new/a.txt")) == (BUGGY, "2\n")
 
 
+@pytest.mark.parametrize("name", ["x" * 255, "two\nlines", "-n", "$(touch x)"])
+def test_a_file_may_have_any_name(repo, attempt, name):
+    repo.write({name: "mine"})
+    assert undo(attempt(bash("rm ./*"))).returncode == 0 and repo.read(name) == "mine"
+
+
 def test_a_folder_comes_back_with_its_mode(repo, attempt):
     repo.write({"keys/a/deploy": "mine"})
     modes = {repo.path / "keys": 0o750, repo.path / "keys/a": 0o700}
