@@ -1766,12 +1766,23 @@ class Backup:
             room = min(limit, shutil.disk_usage(self.folder).free // 4)
             for size, name in sorted((self._stamps[name][0], name) for name in names):
                 room -= max(size, MIN_SIZE)
-                if room < 0:
-                    break
-                copy = f"{self.folder}/copy-{os.urandom(8).hex()}"
-                with suppress(OSError):
-                    shutil.copy(self.watch.top + name, copy, follow_symlinks=False)
+                if room >= 0:
+                    self._copy_file(name)
+
+    def _copy_file(self, name: str) -> None:
+        """A database that is copied in mid-write is malformed, so the stamp must hold still."""
+        file, copy = self.watch.top + name, f"{self.folder}/copy-{os.urandom(8).hex()}"
+        with suppress(OSError):
+            for _ in range(5):  # An app seldom writes so often that every try meets it.
+                stamp = stamp_of(file)
+                shutil.copy(file, copy, follow_symlinks=False)
+                if stamp == stamp_of(file):
                     self._copies_for(name)[name] = copy
+                    return
+        with suppress(OSError):
+            os.unlink(copy)
+        if not stamp_of(file):  # It has gone since the scan, as a -journal does, and not by a call.
+            del self._stamps[name]
 
     def drop_copy(self, copies: dict[str, str], name: str) -> None:
         with suppress(KeyError, OSError):
@@ -1798,12 +1809,11 @@ class Words:
 
 def stamp_of(path: str | Path) -> Stamp | None:
     """It is None for anything but a file or a link. Not even `cp -p` can set a ctime back."""
-    try:
+    with suppress(OSError):
         facts = os.lstat(path)
-    except OSError:
-        return None
-    is_file = stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode)
-    return (facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns) if is_file else None
+        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
+            return facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns
+    return None
 
 
 def is_same(copy: str | None, file: Path) -> bool:
@@ -1868,15 +1878,11 @@ class Undo:
         if not (self.old or backup.originals or backup.saves):
             return ""
         for name, copy in backup.originals.items():
-            self._put(os.rename, copy, "before" if name in self.old else "aside", name)
+            put(os.rename, copy, backup.folder / ("before" if name in self.old else "aside") / name)
         for name, copy in backup.saves.items():
-            self._put(os.rename, copy, "yours", name)
-        try:
-            return self._write_script() if self.old else ""
-        except OSError as error:
-            raise OSError(f"{error}. There is no undo, but see {self.folder}") from None
-        finally:
-            backup.folder.rename(self.folder)  # This works even on a full disk.
+            put(os.rename, copy, backup.folder / "yours" / name)
+        backup.folder.rename(self.folder)  # This works even on a full disk, so it comes first.
+        return self._write_script() if self.old else ""
 
     def remarks(self) -> dict[str, Iterable[str]]:
         """What the user must know beyond the patch, as files under a heading."""
@@ -1887,7 +1893,7 @@ class Undo:
             "New but ignored, with no old version": self.aside & new,
             "Changed, but no copy of the old version could be kept": changes.keys() - new - copied,
             "Changed between calls too, so the undo leaves them": self.shared,
-            f"Saved by you, then changed again; see {self.folder}/yours": self.backup.saves,
+            f"Saved between calls, then changed again; see {self.folder}/yours": self.backup.saves,
             "Too many files to watch in": {f"./{folder}" for folder in self.backup.watch.too_large},
         }
 
@@ -1899,24 +1905,24 @@ class Undo:
             "left": sorted(self.backup.changes.keys() - self.old),
             "folder_modes": self.backup.watch.folder_modes,
         }
-        (self.backup.folder / "plan.json").write_text(json.dumps(plan))
-        (self.backup.folder / "undo.py").write_text(UNDO_SCRIPT)
+        (self.folder / "plan.json").write_text(json.dumps(plan))
+        (self.folder / "undo.py").write_text(UNDO_SCRIPT)
         copy = functools.partial(shutil.copy, follow_symlinks=False)
         for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
             file = self.backup.workspace / name
             # Without an original it is copied only for the diff, so a large one is not worth it.
             if name in self.backup.originals or is_small_file(file):
-                self._put(copy, file, "after", name)
+                put(copy, file, self.folder / "after" / name)
         return shlex.join([sys.executable, str(self.folder / "undo.py")])
 
-    def _put(self, put: Callable[[Any, Path], object], file: Any, part: str, name: str) -> None:
-        """One file that cannot be saved costs only its own undo, and the script then names it."""
-        target = self.backup.folder / part / name
-        # A link that we have saved could lead to the user's files, so nothing goes below one.
-        if os.path.realpath(target.parent) == str(target.parent):
-            with suppress(OSError):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                put(file, target)
+
+def put(move_or_copy: Callable[[Any, Path], object], file: str | Path, target: Path) -> None:
+    """One file that cannot be saved costs only its own undo, and the script then names it."""
+    # A link that we have saved could lead to the user's files, so nothing goes below one.
+    if os.path.realpath(target.parent) == str(target.parent):
+        with suppress(OSError):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            move_or_copy(file, target)
 
 
 UNDO_SCRIPT = """\
@@ -2072,9 +2078,10 @@ def closing_lines(result: Result, job: Job) -> Iterator[str]:
         yield "Git could not follow the run, so more may have changed."
     elif not any(groups.values()):
         yield "Changed files: none"
-    if job.undo and result.undo:
+    if job.undo and job.undo.old:
         diff = ["diff", "-ruN", f"{job.undo.folder}/before", f"{job.undo.folder}/after"]
         yield f"To see this run's change alone, run:\n{shlex.join(diff)}"
+    if result.undo:
         yield f"To put the old files back (new ones stay), run:\n{result.undo}"
 
 
@@ -2800,12 +2807,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add_count("--memory-limit", MEMORY_LIMIT, "MiB")
     add_count("--max-attempts", MAX_ATTEMPTS, "answers with a syntax error or a failing --check")
     add("--check", default="", help="a command that must pass")
-    add(
-        "--source-only",
-        action="store_true",
-        help="the contest's mode, only for a disposable checkout: the agent itself reverts and "
-        "deletes files to leave a clean patch, and there is no undo",
-    )
+    danger = "only for a disposable checkout, since it reverts and deletes files, with no undo"
+    add("--source-only", action="store_true", help=f"the contest's mode: {danger}")
     add("--yes", action="store_true", help="do not ask before running commands")
     add("--trajectory", default="", help="append the run to this file")
     return parser.parse_args(argv)

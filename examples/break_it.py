@@ -38,7 +38,7 @@ def in_short(output: str) -> list[str]:
 
 def play(fault: Fault, program: Path) -> bool:
     """Whether the program does the task in spite of the fault."""
-    arguments, requests = arguments_for(program), []
+    arguments, requests, bodies = arguments_for(program), [], []
 
     def measure_and_refuse(body: bytes) -> Response | None:
         refusal = fault.refusal(body)
@@ -50,6 +50,7 @@ def play(fault: Fault, program: Path) -> bool:
         if SUMMARY.text.encode() in body:
             entry += " (holds the summary)"
         requests.append(entry)
+        bodies.append(body)
         return refusal
 
     show("notice", f"\n--- {program.name} ---")
@@ -62,17 +63,15 @@ def play(fault: Fault, program: Path) -> bool:
     outcome = "did the task" if is_done else "did NOT do the task"
     say(f"{program.name} {outcome}: {ending}.")
     say(f"  Bytes in its last requests: {'; '.join(requests[-8:]) or 'none'}")
-    objection = fault.objection()
+    objection = fault.objection(bodies, is_done)
     if not is_done:
         if ending == "exit status 0":
             say("  It stopped as if it had finished.")
         elif lines:
             say(f"  Its last line: {lines[-1]}")
-    has_passed = is_done and not objection
-    if not has_passed:
-        hint = objection or fault.hint
-        say(f"  Not passed. Hint: {hint if requests else 'It never met the fault.'}")
-    return has_passed
+    if objection:
+        say(f"  Not passed. Hint: {objection if requests else 'It never met the fault.'}")
+    return not objection
 
 
 def main() -> int:

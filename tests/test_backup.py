@@ -304,6 +304,37 @@ def test_an_old_database_is_not_put_beside_a_newer_log(repo, attempt):
     assert rows_in(repo.path) == 7
 
 
+@pytest.fixture
+def during_copies(monkeypatch):
+    """Plays an app that acts just after a file has been read for its copy."""
+
+    def during_copies(action):
+        copy = shutil.copy
+        monkeypatch.setattr(shutil, "copy", lambda *it, **how: (copy(*it, **how), action(it[0])))
+
+    return during_copies
+
+
+@pytest.mark.parametrize(("writes", "aside"), [(2, {"app.db": b"\0++"}), (99, {})])
+def test_a_copy_that_met_a_write_does_not_count(
+    repo, notices, attempt, script, during_copies, writes, aside
+):
+    def write_on(file):
+        if str(file).endswith("app.db") and repo.read("app.db").count("+") < writes:
+            repo.write({"app.db": repo.read("app.db") + "+"})
+
+    repo.write({"app.db": "\0"})
+    during_copies(write_on)
+    attempt(script("echo >> app.db"))
+    assert kept(notices, "aside") == aside and line_with(notices, "app.db")
+
+
+def test_a_file_that_goes_before_its_copy_is_not_deleted_by_the_run(repo, attempt, during_copies):
+    repo.write({"first": "", "passing.tmp": "an app's"})
+    during_copies(lambda file: (repo.path / "passing.tmp").unlink(missing_ok=True))
+    assert attempt(FIX).changed == ["calc.py"]
+
+
 # What is watched and copied
 
 

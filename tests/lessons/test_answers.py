@@ -54,7 +54,7 @@ DROP = "    del messages[starts[0] : starts[len(starts) // 2]]\n"
         (None, "No summary"),
         ({"old_turns[-KEPT:]": "old_turns"}, "only a part"),
         ({JOIN: "", DROP: f"{DROP}    messages.insert(starts[0], summary)\n"}, "for ever"),
-        ({JOIN: ""}, "not in the last request"),
+        ({JOIN: ""}, "never reached"),
     ],
     ids=["unchanged", "all old turns", "as a turn", "thrown away"],
 )

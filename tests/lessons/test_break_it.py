@@ -78,6 +78,13 @@ def test_the_natural_answer_passes(lesson, answer, fault, changes):
         ("413", on_413("del messages[1:4]"), "each result its call", "a call with its result"),
         ("413", on_413("del messages[:-2]"), "task is no longer", "Keep the task"),
         ("413", {DECODE: f"{DECODE}[:1000]"}, "HTTP 413", "Drop old messages"),
+        ("413", {'"messages": messages': '"messages": messages[:1]'}, "did the task", "never saw"),
+        (
+            "cut",
+            {"import httpx": "open('hello.txt', 'w'); sys.exit()"},
+            "did the task",
+            "never met",
+        ),
         ("drop", {"import json": "import"}, "SyntaxError", "never met"),
     ],
 )

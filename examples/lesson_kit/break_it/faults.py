@@ -34,8 +34,12 @@ class Fault:
             return Response('{"error": "each call needs its result, each result its call"}', 400)
         return None
 
-    def objection(self) -> str:
-        """Why a program has not passed, even if it has done the task."""
+    def objection(self, bodies: list[bytes], is_done: bool) -> str:
+        """The hint for a program that has sent these requests, or "" if it has passed."""
+        if not is_done:
+            return self.hint
+        if not any(WORK.command.encode() in body for body in bodies):
+            return "The model never saw that it had acted. Send its call and the result back."
         return ""
 
 
