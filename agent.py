@@ -1747,13 +1747,12 @@ class Backup:
         return (is_text or change.is_new) and not self.watch.is_ignored(name)
 
     def _is_in_patch(self, name: str) -> bool:
-        """An old file goes back only if all its parts do. Only a database has more than one."""
-        if self.changes[name].is_new:
-            return self.changes[name].is_models_work
+        """A database counts only as a whole, all old or all new. Any other file has one part."""
+        is_new = self.changes[name].is_new
         parts = [name, *(database_of(name) + ending for ending in ("", "-wal", "-journal"))]
         # A part that is there but has not changed gives None, since it would stay as it is.
         changes = [self.changes.get(it) for it in parts if it in self._stamps or it in self.changes]
-        return all(change and change.is_models_work and not change.is_new for change in changes)
+        return all(it and it.is_models_work and it.is_new == is_new for it in changes)
 
     def _copies_for(self, name: str) -> dict[str, str]:
         """Once the run has changed a file, its original must stay, whatever the user saves."""
@@ -1890,7 +1889,7 @@ class Undo:
         new = {name for name in changes if changes[name].is_new}
         return {
             f"Set aside, not undone; old versions in {self.folder}/aside": self.aside & copied,
-            "New but ignored, with no old version": self.aside & new,
+            "New, but no part of the patch; there is no old version": self.aside & new,
             "Changed, but no copy of the old version could be kept": changes.keys() - new - copied,
             "Changed between calls too, so the undo leaves them": self.shared,
             f"Saved between calls, then changed again; see {self.folder}/yours": self.backup.saves,

@@ -283,6 +283,11 @@ def test_a_database_whose_log_would_stay_is_set_aside_whole(repo, tmp_path, atte
     assert rows_in(*(tmp_path / "tmp").glob("undo-*/aside")) == 3
 
 
+def test_the_new_log_of_an_old_database_is_no_fix(repo, attempt, script):
+    run_app(repo, rows=3)
+    assert attempt(script("touch app.db-wal app.db-shm")).changed == []
+
+
 def test_a_deleted_database_comes_back_with_its_log(repo, attempt):
     with running_app(repo, rows=3):
         result = attempt(bash("rm app.db*"))
