@@ -1588,7 +1588,7 @@ class Watch:
 
     def scan(self) -> dict[str, Stamp]:
         """The stamp of each watched file."""
-        if not self.names:
+        if not self.folder_modes:  # No folder has been walked yet.
             self._ask_git()  # Git's files need no room in the walk, so we must know them first.
         found = set(self._other_files())
         if found or self.too_large:  # Git is slow, and otherwise has nothing new to tell.
@@ -1638,7 +1638,8 @@ class Watch:
     def _entries_of(self, folder: str) -> dict[str, os.DirEntry[str]]:
         if folder not in self._skipped and folder not in self.too_large:
             with suppress(OSError), os.scandir(self.top + folder) as entries:
-                self.folder_modes.setdefault(folder, os.stat(self.top + folder).st_mode)
+                if folder not in self.folder_modes:
+                    self.folder_modes[folder] = os.stat(self.top + folder).st_mode
                 return {folder + it.name: it for it in entries if it.name not in UNWATCHED_NAMES}
         return {}
 
@@ -1663,9 +1664,9 @@ class Backup:
         self.saves: dict[str, str] = {}  # the same for what the user saved on top of a change
         self.changes: dict[str, Change] = {}
         self.latest: dict[str, Stamp | None] = {}  # the files of the patch, with their stamps
-        self._own = tuple(f"{name}/" for name in own)
+        self._own = tuple(f"{name}/" for name in own)  # the agent's own files and folders
         self._stamps: dict[str, Stamp] = {}  # those of the last scan
-        self._to_copy: set[str] = set()
+        self._to_copy: set[str] = set()  # the files that the user has saved since the last call
         self._call: Words | None = None  # the call that has run since the last scan, if any
         self._has_begun = self._has_job = False
 

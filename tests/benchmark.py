@@ -181,6 +181,10 @@ def backup(large, release):
     yield report(f"First call, with the backup (release: {released_first:.2f} s)", first, 2, "s")
     yield report(f"A later call (release: {released_later:.2f} s)", later, 0.25, "s")
 
+    new_files = [bash(f"touch new-{n}.txt") for n in range(20)]
+    making = median(turn_times(large, new_files, is_contest=False))
+    yield report("A later call that makes a file", making, 0.25, "s")
+
     huge = Repository(large.path.with_name("huge"))
     for number in range(10):
         shutil.copytree(large.path, huge.path / str(number), ignore=shutil.ignore_patterns(".git"))

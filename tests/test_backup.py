@@ -364,6 +364,12 @@ def test_a_heap_of_data_is_named_and_hides_nothing_else(repo, notices, attempt, 
     assert repo.read("web/api/.env") == "1"
 
 
+def test_gits_files_take_none_of_the_room(repo, attempt, script):
+    repo.commit({".gitignore": ".env\n"})
+    repo.write({f"src/{n}": "" for n in range(20_100)} | {"src/.env": "mine"})
+    assert attempt(edit("-", "+"), script("rm src/.env")).changed == ["calc.py", "src/.env"]
+
+
 @pytest.fixture
 def small_disk(monkeypatch):
     """Each group of files has room for 100 kB."""
