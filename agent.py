@@ -1740,8 +1740,8 @@ class Backup:
         file = self.workspace / name
         if is_our_log(file):
             return False
-        is_deleted_by_run = not stamp_of(file) and not change.is_users_too
-        if name in self.watch.tracked or change.is_named or is_deleted_by_run:
+        is_deleted_by_call = self._call and not stamp_of(file)
+        if name in self.watch.tracked or change.is_named or is_deleted_by_call:
             return True
         # As in git, a zero byte near the start makes a file binary.
         is_text = b"\0" not in head_of(file, 8000) + head_of(self.originals.get(name, ""), 8000)

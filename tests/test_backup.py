@@ -199,10 +199,11 @@ def test_a_file_that_both_have_changed_is_named_and_left(repo, notices, attempt)
     assert kept(notices, "before") == {"calc.py": BUGGY.encode()} and not kept(notices, "yours")
 
 
-def test_a_save_between_two_changes_of_the_run_is_kept_too(repo, notices, attempt):
-    attempt(FIX, saving(repo, {"calc.py": "# mine"}, bash("rm calc.py")))
-    assert kept(notices, "before") == {"calc.py": BUGGY.encode()}
-    assert kept(notices, "yours") == {"calc.py": b"# mine"}
+def test_a_save_between_two_changes_of_the_run_is_kept_too(repo, notices, attempt, script):
+    repo.write({"data": "\0old"})
+    attempt(script("echo >> data"), saving(repo, {"data": "mine"}, script("rm data")))
+    assert kept(notices, "before") == {"data": b"\0old"}
+    assert kept(notices, "yours") == {"data": b"mine"}
 
 
 def test_a_change_that_the_user_has_taken_back_is_none(repo, attempt):
