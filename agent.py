@@ -1939,7 +1939,7 @@ from pathlib import Path
 def state(path):
     if os.path.islink(path) or not os.path.isfile(path):
         return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
-    with path.open("rb") as file:  # A large file is read a block at a time.
+    with path.open("rb") as file:  # With a hash for each block, a large file needs little memory.
         return path.stat().st_mode, [hash(block) for block in iter(lambda: file.read(2**20), b"")]
 
 
