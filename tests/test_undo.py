@@ -284,7 +284,7 @@ def test_old_versions_and_scratch_files_are_kept_even_if_the_disk_is_full(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def fill_the_disk(request):
-        monkeypatch.setattr(os, "mkdir", no_room)
+        monkeypatch.setattr(Path, "mkdir", no_room)
         monkeypatch.setattr(Path, "write_text", no_room)
         return "DONE"
 
