@@ -1733,7 +1733,7 @@ class Backup:
                 del self.changes[name]
         if not self._call:
             self._to_copy.add(name)
-            self.drop_copy(self._copies_for(name), name)
+            drop_copy(self._copies_for(name).pop(name, ""))
 
     def _is_models_work(self, name: str, change: Change) -> bool:
         """This is the rule at the top of this section, but for its case of databases."""
@@ -1772,21 +1772,16 @@ class Backup:
     def _copy_file(self, name: str) -> None:
         """A database that is copied in mid-write is malformed, so the stamp must hold still."""
         file, copy = self.watch.top + name, f"{self.folder}/copy-{os.urandom(8).hex()}"
-        with suppress(OSError):
-            for _ in range(5):  # An app seldom writes so often that every try meets it.
+        for _ in range(5):  # An app seldom writes so often that every try meets it.
+            with suppress(OSError):
                 stamp = stamp_of(file)
                 shutil.copy(file, copy, follow_symlinks=False)
                 if stamp == stamp_of(file):
                     self._copies_for(name)[name] = copy
                     return
-        with suppress(OSError):
-            os.unlink(copy)
+            drop_copy(copy)  # If it is a link, the next try would write through it.
         if not stamp_of(file):  # It has gone since the scan, as a -journal does, and not by a call.
             del self._stamps[name]
-
-    def drop_copy(self, copies: dict[str, str], name: str) -> None:
-        with suppress(KeyError, OSError):
-            os.unlink(copies.pop(name))
 
 
 class Words:
@@ -1814,6 +1809,11 @@ def stamp_of(path: str | Path) -> Stamp | None:
         if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
             return facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns
     return None
+
+
+def drop_copy(copy: str) -> None:
+    with suppress(OSError):
+        os.unlink(copy)
 
 
 def is_same(copy: str | None, file: Path) -> bool:
@@ -1871,16 +1871,16 @@ class Undo:
         backup = self.backup
         # What the workspace still has needs no copy. Dropping those makes room on a full disk.
         for name in backup.originals.keys() - backup.changes.keys():
-            backup.drop_copy(backup.originals, name)
+            drop_copy(backup.originals.pop(name))
         for name, copy in list(backup.saves.items()):
             if is_same(copy, backup.workspace / name):
-                backup.drop_copy(backup.saves, name)
+                drop_copy(backup.saves.pop(name))
+            else:
+                put(os.rename, copy, backup.folder / "yours" / name)
         if not (self.old or backup.originals or backup.saves):
             return ""
         for name, copy in backup.originals.items():
             put(os.rename, copy, backup.folder / ("before" if name in self.old else "aside") / name)
-        for name, copy in backup.saves.items():
-            put(os.rename, copy, backup.folder / "yours" / name)
         backup.folder.rename(self.folder)  # This works even on a full disk, so it comes first.
         return self._write_script() if self.old else ""
 

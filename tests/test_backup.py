@@ -335,6 +335,19 @@ def test_a_copy_that_met_a_write_does_not_count(
     assert kept(notices, "aside") == aside and line_with(notices, "app.db")
 
 
+def test_a_second_try_does_not_write_through_the_copy_of_a_link(repo, attempt, during_copies):
+    def save_over_the_link(file):
+        if str(file).endswith("link") and (repo.path / "link").is_symlink():
+            (repo.path / "link").unlink()
+            repo.write({"link": "saved"})
+
+    repo.write({"notes": "mine"})
+    (repo.path / "link").symlink_to(repo.path / "notes")
+    during_copies(save_over_the_link)
+    attempt(FIX)
+    assert repo.read("notes") == "mine"
+
+
 def test_a_file_that_goes_before_its_copy_is_not_deleted_by_the_run(repo, attempt, during_copies):
     repo.write({"first": "", "passing.tmp": "an app's"})
     during_copies(lambda file: (repo.path / "passing.tmp").unlink(missing_ok=True))
