@@ -1530,6 +1530,13 @@ def is_in_git(shell: Shell) -> bool:
     return False
 
 
+def git_files(shell: Shell, *flags: str) -> list[str]:
+    """What `git ls-files` lists with these flags. Outside git there is nothing."""
+    with suppress(OSError):
+        return split_names(run_git(shell, "ls-files", "-z", *flags))
+    return []
+
+
 def split_names(output: bytes) -> list[str]:
     """With -z, git ends each name with a zero byte, so a name may hold any other."""
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
@@ -1597,21 +1604,18 @@ class Watch:
         self.names |= self.tracked | {name for name in found if not name.startswith(self._skipped)}
         return {name: stamp for name in self.names if (stamp := stamp_of(self.top + name))}
 
-    def git_files(self, *kinds: str) -> set[str]:
-        """Outside git there are none. A nested repository is listed as if it were one file."""
+    def git_names(self, *kinds: str) -> set[str]:
+        """Git's files of these kinds. A nested repository is listed as if it were one file."""
         excluded = ["--exclude-standard", *(f"--exclude={name}" for name in UNWATCHED_NAMES)]
-        with suppress(OSError):
-            listing = run_git(self.shell, "ls-files", "-z", *kinds, *excluded)
-            return {name.removesuffix("/") for name in split_names(listing)}
-        return set()
+        return {name.removesuffix("/") for name in git_files(self.shell, *kinds, *excluded)}
 
     def is_ignored(self, name: str) -> bool:
         """If git lists no file at all, it has no say in this workspace."""
         return bool(self.listed) and self.listed.isdisjoint([name, *map(str, Path(name).parents)])
 
     def _ask_git(self) -> None:
-        self.tracked |= self.git_files("--cached")
-        self.listed |= self.tracked | self.git_files("--others")
+        self.tracked |= self.git_names("--cached")
+        self.listed |= self.tracked | self.git_names("--others")
 
     def _other_files(self) -> Iterator[str]:
         """Walk from the top down, and yield the files that we meet for the first time.
@@ -1681,7 +1685,7 @@ class Backup:
         self.update()
         if files := self._to_copy & self._stamps.keys():
             # Each group has room of its own, so that images cannot crowd out uncommitted work.
-            uncommitted = files & self.watch.git_files("--modified", "--others")
+            uncommitted = files & self.watch.git_names("--modified", "--others")
             committed = (files & self.watch.tracked) - uncommitted
             for group in (uncommitted, committed, files - uncommitted - committed):
                 self._copy(group, MAX_COPIED)
@@ -2184,9 +2188,7 @@ class Job:
         self.is_in_git = is_in_git(self.shell)
 
     def prompt(self, issue: str) -> str:
-        tracked = []
-        with suppress(OSError):  # Outside git there are none.
-            tracked = split_names(run_git(self.shell, "ls-files", "-z"))
+        tracked = git_files(self.shell)
         shown = itertools.islice(files_named_in(issue, tracked, self.shell.workspace), 3)
         seconds = round(self.clock.seconds_left())
         lines = [
@@ -2442,7 +2444,9 @@ class Snapshots:
         with suppress(FileNotFoundError):  # A new repository has no index yet.
             shutil.copy2(git_path(self.shell, "--git-dir") / "index", self._index)
         self._left_out = self._untracked()
-        snapshot = self._snapshot(self._left_out)
+        self.git("add", "--update")
+        self._add_untracked(self._left_out)
+        snapshot = self.git("write-tree").decode().strip()
         shutil.copy2(self._index, self.first_index)
         self.start = self.latest = snapshot
 
@@ -2454,14 +2458,18 @@ class Snapshots:
             self._unseen.setdefault(name, contents_of(file))
 
     def update(self) -> None:
-        """Take a snapshot. If git raises OSError, what we know is out of date."""
+        """Take a snapshot. If git raises OSError, what we know is old or incomplete."""
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # A killed git leaves its lock.
         shutil.copy2(self.first_index, self._index)
         new = self._untracked() - self._left_out
-        snapshot = self._snapshot(new)
-        differences = self.differences(self.start, snapshot)
-        self.text = {name for name, is_text in differences.items() if is_text}
-        self.edited, self.new, self.latest = set(differences) - new, new, snapshot
+        self.git("add", "--update")
+        try:
+            self._add_untracked(new)
+        finally:  # A new file that git cannot take must not hide the changes to the old ones.
+            snapshot = self.git("write-tree").decode().strip()
+            differences = self.differences(self.start, snapshot)
+            self.text = {name for name, is_text in differences.items() if is_text}
+            self.edited, self.new, self.latest = set(differences) - new, new, snapshot
 
     def files(self) -> list[str]:
         unseen = {it for it, old in self._unseen.items() if old != contents_of(self.workspace / it)}
@@ -2493,15 +2501,13 @@ class Snapshots:
         listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
         return set(split_names(self.git(*listing, *self._scope)))
 
-    def _snapshot(self, untracked: set[str]) -> str:
-        """Take a snapshot of the tracked files, and of those untracked ones that are worth it."""
-        self.git("add", "--update")
+    def _add_untracked(self, untracked: set[str]) -> None:
+        """Add to our index those untracked files that are worth keeping."""
         counts = Counter(map(top_folder, untracked))
         few = [name for name in untracked if counts[top_folder(name)] <= MAX_UNTRACKED]
         names = [name for name in few if is_small_file(self.workspace / name)]
         if names:  # With --remove, a file that has vanished in the meantime is no error.
             self.git("update-index", "--add", "--remove", "-z", "--stdin", stdin=join_names(names))
-        return self.git("write-tree").decode().strip()
 
 
 def join_names(names: Iterable[str]) -> bytes:
@@ -2591,11 +2597,6 @@ class ContestJob(Job):
 
     def bash(self, command: str, timeout: float = 0) -> str:
         # It has no docstring, so the model reads the one of `Job.bash`.
-        self.turn_back_if_unwanted(command)
-        output = super().bash(command, timeout)
-        return output + STASH_NOTE if self.put_back_stashes() else output
-
-    def turn_back_if_unwanted(self, command: str) -> None:
         for pattern in FORBIDDEN_SEARCHES:
             if found := re.search(pattern, command):
                 raise PermissionError(SEARCH_NOTE.format(found[0].strip()))
@@ -2603,6 +2604,9 @@ class ContestJob(Job):
         is_overdue = self.turn > READING_TURNS and self.clock.share_used() >= 0.6
         if is_overdue and self.has_never_fixed() and not self.editor.was_used:
             raise PermissionError(EDIT_FIRST_NOTE)
+
+        output = super().bash(command, timeout)
+        return output + STASH_NOTE if self.put_back_stashes() else output
 
     def has_never_fixed(self) -> bool:
         """Outside git we cannot tell, and so do not say so."""

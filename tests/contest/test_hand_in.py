@@ -111,6 +111,12 @@ def test_new_source_is_not_deleted_because_git_failed_to_take_another_file(repo,
     assert (repo.read("calc.py"), repo.read("helper.py")) == (FIXED, "X = 1\n")
 
 
+def test_a_fix_counts_even_if_git_cannot_take_a_file_of_the_same_command(repo, attempt):
+    repo.commit({".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n"})
+    result = attempt(bash("sed -i s/-/+/ calc.py; echo no-utf-16 > build.ps1"))
+    assert (result.ok, result.changed) == (True, ["build.ps1", "calc.py"])
+
+
 @pytest.mark.parametrize(("first", "left"), [([FIX], FIXED), ([], BUGGY)])
 def test_a_broken_file_does_not_cost_a_later_fix_in_another(repo, attempt, first, left):
     repo.commit({"total.py": "x = 1\n"})
