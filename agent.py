@@ -95,7 +95,7 @@ def as_text(content: str | list[Json]) -> str:
 
 
 def is_secret(key: str) -> bool:
-    """A local server takes any word for a key, such as "ollama", and that needs no hiding."""
+    """A local server takes any word for a key, such as "ollama". Twenty letters are no word."""
     return len(key) >= (20 if key.isalpha() else 8)
 
 
@@ -517,6 +517,7 @@ class Client:
             time.sleep(self.patience * BLANK_SHARE)
         return reply
 
+    # This offers the head's `hide_keys` as `client.hide_key(text)`.
     hide_key = staticmethod(hide_keys)
 
     def _request(self, messages: Messages, extra: Json, left_out: list[str], tries: int) -> Json:
@@ -979,7 +980,8 @@ def without_closing_tags(value: Any) -> Any:
     """A server may leave DSML's closing tags at the end of an argument, the last one cut short."""
     if not isinstance(value, str):
         return value
-    # With a final \Z, the pattern would be tried again from each tag of a long row.
+    # We find each row of tags, and drop only the one that ends the value. A pattern that ends in
+    # \Z would be tried anew from every tag of a long row, which is slow.
     tags = rf"(?:</{TAG}\w*>?\s*)+"
     return re.sub(tags, lambda row: "" if row.end() == len(value) else row[0], value)
 
@@ -1755,7 +1757,7 @@ class Backup:
         """A database counts only as a whole, all old or all new. Any other file has one part."""
         is_new = self.changes[name].is_new
         parts = [name, *(database_of(name) + ending for ending in ("", "-wal", "-journal"))]
-        # A part that is there but has not changed gives None, since it would stay as it is.
+        # Of the parts that exist or existed, an unchanged one gives None, since it would stay.
         changes = [self.changes.get(it) for it in parts if it in self._stamps or it in self.changes]
         return all(it and it.is_models_work and it.is_new == is_new for it in changes)
 
@@ -1912,6 +1914,7 @@ class Undo:
         (self.folder / "plan.json").write_text(json.dumps(plan))
         (self.folder / "undo.py").write_text(UNDO_SCRIPT)
         copy = functools.partial(shutil.copy, follow_symlinks=False)
+        # The old files come first, since the undo needs them and the disk may fill up.
         for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
             file = self.backup.workspace / name
             # Without an original it is copied only for the diff, so a large one is not worth it.
@@ -1940,6 +1943,8 @@ import sys
 from pathlib import Path
 
 
+# Two paths are the same if their states are. A link's state is where it leads, and a file's is its
+# mode and contents. Of anything else, we only note whether it exists.
 def state(path):
     if os.path.islink(path) or not os.path.isfile(path):
         return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
@@ -2150,7 +2155,8 @@ class Job:
         self.last_answer_turn = 0
         self.syntax_errors: dict[str, str] = {}
         self.compile = functools.cache(self._compile)  # Most calls change no file.
-        self.is_in_git = self.is_tracked = False  # The latter means that `patch` is up to date.
+        # `prepare` finds out whether we are in git, and `checkpoint` whether `patch` is up to date.
+        self.is_in_git = self.is_tracked = False
         self.server_failed = False  # whether the client gave up on the server
 
     @property
@@ -2242,7 +2248,8 @@ class Job:
         """A file that never compiled, such as a template, is not the model's fault."""
         error_in = notebook_error if name.endswith(".ipynb") else self.compile
         source = contents_of(self.shell.workspace / name)
-        error = "" if source is None else error_in(name, source)  # None: it has been deleted.
+        # A deleted file has no source, and so no error.
+        error = "" if source is None else error_in(name, source)
         if not error:
             return ""
         old_source = self.patch.old_contents(name)
@@ -2290,6 +2297,7 @@ class Job:
 
     def run_checks(self) -> str:
         """Object if the code does not compile or the check fails. That uses up an attempt."""
+        # Only the clock limits the check. If there is no check, no command sets off the backup.
         output, status = self.run_command(self.check, float("inf")) if self.check else ("", 0)
         if status == 0 and not self.syntax_errors:
             return ""
@@ -2792,9 +2800,6 @@ def option(text: str) -> tuple[str, Any]:
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    def add_count(flag: str, default: int, unit: str) -> None:
-        add(flag, type=positive, default=default, help=f"in {unit} (default: {default})")
-
     parser = argparse.ArgumentParser(
         description="Resolve an issue and leave a patch. The model's commands run with your "
         "permissions, in no sandbox. The endpoint's key is read from OPENAI_API_KEY."
@@ -2803,13 +2808,17 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     task.add_argument("--task-file", help="a file with the issue in UTF-8; - for stdin")
     task.add_argument("--task", help="the issue itself")
     add = parser.add_argument
+
+    def add_count(flag: str, default: int, meaning: str) -> None:
+        add(flag, type=positive, default=default, help=f"{meaning} (default: {default})")
+
     add("--workspace", default=".", help="where to work (default: here)")
     add("--base-url", help="the endpoint (default: OPENAI_BASE_URL)")
     add("--model", help="the model (default: OPENAI_MODEL)")
     add("--option", type=option, action="append", default=[], help="NAME=VALUE for each request")
     add_count("--time-limit", TIME_LIMIT, "seconds")
     add_count("--memory-limit", MEMORY_LIMIT, "MiB")
-    add_count("--max-attempts", MAX_ATTEMPTS, "answers with a syntax error or a failing --check")
+    add_count("--max-attempts", MAX_ATTEMPTS, "how many answers may fail the checks")
     add("--check", default="", help="a command that must pass")
     danger = "only for a disposable checkout, since it reverts and deletes files, with no undo"
     add("--source-only", action="store_true", help=f"the contest's mode: {danger}")

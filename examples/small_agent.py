@@ -146,8 +146,10 @@ def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
     if status == 413 or (status == 400 and ("context" in words or "too long" in words)):
         trim(messages)
         raise TryAgain(f"the history was shortened after {words}")
-    if status in (408, 429) or status >= 500:
-        raise TryAgain(words) if status == 500 else Busy(words)
+    if status in (408, 429) or status > 500:
+        raise Busy(words)
+    if status == 500:
+        raise TryAgain(words)
     raise AgentError(f"{words} (check {', '.join(SETTINGS)})")
 
 
@@ -257,7 +259,8 @@ def act(function: Json, table: dict[str, Tool]) -> str:
 def hide_key(text: str, mask: str = KEY_MASK) -> str:
     """`cat .env` must not send the key to the model. One such as "ollama" is just a word."""
     key = os.getenv("OPENAI_API_KEY", "").strip()
-    return text.replace(key, mask) if len(key) >= (20 if key.isalpha() else 8) else text
+    is_secret = len(key) >= (20 if key.isalpha() else 8)  # Twenty letters are no word.
+    return text.replace(key, mask) if is_secret else text
 
 
 def bash(command: str) -> str:

@@ -6,7 +6,7 @@ from lesson_kit.break_it.faults import Fault, long_turns
 from lesson_kit.loopback import Response
 from lesson_kit.scripted_model import SUMMARY, is_aside
 
-FIRST_LIMIT = 60_000  # bytes: five long turns fit, but not six
+FIRST_LIMIT = 60_000  # Five long turns fit into this many bytes, but not six.
 LATER_LIMIT = 20_000  # One fits, but not two. So the older half is too much, and so are two turns.
 
 
@@ -21,6 +21,7 @@ class ShrinkingServer(Fault):
 
     def objection(self, bodies: list[bytes], is_done: bool) -> str:
         asides = [body for body in bodies if is_aside(body)]
+        # The old turns hold rows of numbers and `echo` commands, so any part of them shows.
         if not any(re.search(rb"\d{4}|echo", aside) for aside in asides):
             return "No summary of the old turns was asked for. Call think(messages) in trim."
         if any(len(aside) > LATER_LIMIT for aside in asides):
