@@ -23,13 +23,14 @@ from __future__ import annotations
 
 import argparse
 import codecs
-import filecmp
 import fnmatch
 import functools
+import hashlib
 import heapq
 import inspect
 import itertools
 import json
+import linecache
 import os
 import re
 import shlex
@@ -42,14 +43,15 @@ import sys
 import tempfile
 import threading
 import time
+import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import IO, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import IO, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import httpx
 
@@ -144,7 +146,7 @@ class Result:
     answer: str  # the model's last word, or why there is none
     ok: bool = False  # whether there is something to use: an answer, or from `solve` a patch
     changed: list[str] = field(default_factory=list)
-    undo: str = ""  # a shell command that puts the old files back
+    undo: str = ""  # a shell command that takes the patch back
 
 
 @dataclass
@@ -1560,60 +1562,76 @@ def split_names(output: bytes) -> list[str]:
 #                    is, and its old version is kept. Always set aside are our own log, and a SQLite
 #                    database that could not go back together with its -wal or -journal.
 #
-# The undo also leaves, and names, a file that has no copy or that the user has changed too. A new
-# file always stays, since the model may have moved a user's file there. The patch is the old files
-# of the first kind, and those new ones that a call named or that git does not ignore.
+# The patch is the old files of the first kind, and those new ones that a call named or that git
+# does not ignore.
 #
-# `Watch` lists the files, `Backup` copies and sorts them, and `Undo` keeps the old versions with a
-# script. Only that script, when the user runs it, changes a file. This section needs Tools and Git.
+# `Watch` lists the files, and `Backup` copies them and notes their changes. At the end `UndoFolder`
+# keeps the old versions, with a plan and a script. Only that script, when the user runs it, changes
+# a file. Its code is the last part of this section, which needs Tools and Git.
 
 MAX_OTHERS = 20_000  # One scan takes on at most this many files that git does not list.
-# Packages and caches can be made again. Such a folder is known by its name, or by a sign in it.
-UNWATCHED_NAMES = (".git", "node_modules", "__pycache__")
-UNWATCHED_SIGNS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+# Some folders are not watched. They are known by their name, or by a sign that lies in them.
+UNWATCHED_NAMES = (".git", "node_modules", ".undone")
+PACKAGE_SIGNS = ("pyvenv.cfg", "conda-meta")
+CACHE_SIGN = "CACHEDIR.TAG"
 
 MAX_COPIED = 250_000_000  # This many bytes are copied of each group of files.
 MAX_NAMED = 1_000_000_000  # The files that a call names are likely to change, and get more room.
 MIN_SIZE = 10_000  # A tiny file takes time as well, so it counts as this many bytes.
 MAX_SMALL = 2_000_000  # A file of more bytes is data, and not source code.
+SPARE_ROOM = 200_000  # This many bytes are held for the undo's script, in case the disk fills up.
 
 # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
 RUN_ID = f"run-{os.urandom(4).hex()}"
 
-Stamp = tuple[int, int, int]  # size, ctime and mtime
+
+class Stamp(NamedTuple):
+    size: int
+    ctime: int  # Any change moves this time on, and not even `cp -p` can set it back.
+    mtime: int
+    names: int  # A file with hard links has several.
 
 
 class Watch:
-    """Which files are watched. Names are relative to the workspace, and a folder's ends in "/"."""
+    """Which files are watched. All names are relative to the workspace."""
 
     def __init__(self, shell: Shell, own: list[str]) -> None:
-        self.shell, self.top = shell, f"{shell.workspace}/"
+        self.shell, self.tree = shell, Tree(shell.workspace)
         self.names: set[str] = set()  # A file that is watched stays so.
         self.tracked: set[str] = set()
         self.listed: set[str] = set()  # the files that git tracks, or at least does not ignore
-        self.too_large: set[str] = set()  # the folders in which only git's files are watched
-        self.folder_modes: dict[str, int] = {}
+        # These two hold folders, each with a "/" at its end.
+        self.too_large: tuple[str, ...] = ()  # In these, only git's files are watched.
         self._skipped = tuple(f"{name}/" for name in own)  # `own` names the agent's own folders.
+        # These two are what the newest scan has found.
+        self.stamps: dict[str, Stamp] = {}
+        self.folder_modes: dict[str, int] = {}
 
-    def scan(self) -> dict[str, Stamp]:
-        """The stamp of each watched file."""
+    def scan(self) -> None:
+        self.tree = Tree(self.shell.workspace)
         if not self.folder_modes:  # No folder has been walked yet.
             self._ask_git()  # Git's files need no room in the walk, so we must know them first.
+        self.folder_modes = {}
         found = set(self._other_files())
         if found or self.too_large:  # Git is slow, and otherwise has nothing new to tell.
             self._ask_git()
         found |= self.listed - self.names
         self.names |= self.tracked | {name for name in found if not name.startswith(self._skipped)}
-        return {name: stamp for name in self.names if (stamp := stamp_of(self.top + name))}
+        # A folder that is too large would take too long to list again.
+        present = (it for it in self.names if it.startswith(self.too_large) or self.tree.has(it))
+        self.stamps = {name: stamp for name in present if (stamp := stamp_of(self.tree.top + name))}
 
     def git_names(self, *kinds: str) -> set[str]:
         """Git's files of these kinds. A nested repository is listed as if it were one file."""
-        excluded = ["--exclude-standard", *(f"--exclude={name}" for name in UNWATCHED_NAMES)]
-        return {name.removesuffix("/") for name in git_files(self.shell, *kinds, *excluded)}
+        excluded = [f"--exclude={name}" for name in UNWATCHED_NAMES + LITTER]
+        listing = git_files(self.shell, *kinds, "--exclude-standard", *excluded)
+        # The Finder rewrites its file unasked, even if somebody has committed it.
+        names = {name.removesuffix("/") for name in listing if not name.endswith(".DS_Store")}
+        return {name if name in self.listed else self.tree.spelling_of(name) for name in names}
 
     def is_ignored(self, name: str) -> bool:
         """If git lists no file at all, it has no say in this workspace."""
-        return bool(self.listed) and self.listed.isdisjoint([name, *map(str, Path(name).parents)])
+        return bool(self.listed) and self.listed.isdisjoint([name, *folders_above(name)])
 
     def _ask_git(self) -> None:
         self.tracked |= self.git_names("--cached")
@@ -1622,42 +1640,54 @@ class Watch:
     def _other_files(self) -> Iterator[str]:
         """Walk from the top down, and yield the files that we meet for the first time.
 
-        A folder waits the longer, the more siblings it and its parents have. So a data set in a
-        thousand folders comes last, and cannot use up the room of a deep .env.
+        The least crowded folder comes next. In a top of 4 folders, each of the 1,000 in data/ has a
+        crowding of 5 * 1,001. So a data set comes last, and cannot use up the room of a deep .env.
         """
         room, queue = MAX_OTHERS, [(1, "")]
         while queue:
-            rank, folder = heapq.heappop(queue)
-            entries = self._entries_of(folder)
-            subfolders = {name for name in entries if entries[name].is_dir(follow_symlinks=False)}
-            others = entries.keys() - subfolders - self.names - self.listed
-            if folder and any(entry.name in UNWATCHED_SIGNS for entry in entries.values()):
-                self._skipped += (folder,)
-            elif len(others) > room:
-                self.too_large.add(folder)
-            else:
-                room -= len(others)
-                for name in subfolders:
-                    heapq.heappush(queue, (rank * (len(subfolders) + 1), f"{name}/"))
-                yield from others
+            crowding, folder = heapq.heappop(queue)
+            if not self._may_enter(folder):
+                continue
+            subfolders, others = self._unknown_entries(folder)
+            if len(others) > room:
+                self.too_large += (f"{folder}/".lstrip("/"),)
+                self.folder_modes[folder] = UNWATCHED
+                continue
+            room -= len(others)
+            yield from others
+            for name in subfolders:
+                heapq.heappush(queue, (crowding * (len(subfolders) + 1), name))
 
-    def _entries_of(self, folder: str) -> dict[str, os.DirEntry[str]]:
-        if folder not in self._skipped and folder not in self.too_large:
-            with suppress(OSError), os.scandir(self.top + folder) as entries:
-                if folder not in self.folder_modes:
-                    self.folder_modes[folder] = os.stat(self.top + folder).st_mode
-                return {folder + it.name: it for it in entries if it.name not in UNWATCHED_NAMES}
-        return {}
+    def _may_enter(self, folder: str) -> bool:
+        """Note a folder's mode, or that it is not watched. A cache is not worth a note."""
+        prefix = f"{folder}/".lstrip("/")
+        if prefix in self.too_large:
+            self.folder_modes[folder] = UNWATCHED
+            return False
+        entries = self.tree.entries(folder)
+        holds_packages = any(prefix + sign in entries for sign in PACKAGE_SIGNS)
+        if folder and (holds_packages or prefix + CACHE_SIGN in entries or prefix in self._skipped):
+            if prefix not in self._skipped:
+                self._skipped += (prefix,)
+            if holds_packages:
+                self.folder_modes[folder] = UNWATCHED
+            return False
+        self.folder_modes[folder] = mode_of(self.tree.top + folder)
+        return True
 
-
-@dataclass
-class Change:
-    """What we know of a file that the run has changed."""
-
-    is_new: bool
-    is_named: bool = False  # whether a call that changed it also named it
-    is_users_too: bool = False  # whether the user has changed it too, or may have
-    is_models_work: bool = False
+    def _unknown_entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """Return a folder's subfolders, and those of its files that we have not met yet."""
+        subfolders: list[str] = []
+        others: list[str] = []
+        for name, is_folder in self.tree.entries(folder).items():
+            if not is_folder and (name in self.names or name in self.listed):
+                continue
+            last_part = name.rpartition("/")[2]
+            if last_part in UNWATCHED_NAMES:
+                self.folder_modes[name] = UNWATCHED
+            elif last_part not in LITTER:
+                (subfolders if is_folder else others).append(name)
+        return subfolders, others
 
 
 class Backup:
@@ -1665,20 +1695,29 @@ class Backup:
 
     def __init__(self, shell: Shell, own: list[str]) -> None:
         self.shell, self.workspace, self.watch = shell, shell.workspace, Watch(shell, own)
-        self.folder = shell.private / "backup"
-        self.originals: dict[str, str] = {}  # the path of each file's copy in that folder
-        self.saves: dict[str, str] = {}  # the same for what the user saved on top of a change
+        # The clock may disagree with the files' times, so a folder's time marks the run's start.
+        self.started = shell.private.stat().st_mtime_ns
+        self.copies = Copies(shell.private / "backup")
+        self.originals: dict[str, Copy] = {}
+        self.saves: dict[str, Copy] = {}  # what the user has saved on top of a change
         self.changes: dict[str, Change] = {}
+        self.old_folder_modes: dict[str, int] = {}  # of the folders that a call has changed
         self.latest: dict[str, Stamp | None] = {}  # the files of the patch, with their stamps
         self._own = tuple(f"{name}/" for name in own)  # the agent's own files and folders
-        self._stamps: dict[str, Stamp] = {}  # those of the last scan
+        # The watch's newest scan is compared with these two, from the scan before it.
+        self._stamps: dict[str, Stamp] = {}
+        self._folder_modes: dict[str, int] = {}
         self._to_copy: set[str] = set()  # the files that the user has saved since the last call
         self._call: Words | None = None  # the call that has run since the last scan, if any
         self._has_begun = self._has_job = False
 
+    # Before a call
+
     def before_edit(self, file: Path) -> None:
         if file.is_relative_to(self.workspace):  # The editor's file is watched, even in a venv.
-            self.watch.names.add(str(file.relative_to(self.workspace)))
+            name = Tree(self.workspace).spelling_of(str(file.relative_to(self.workspace)))
+            self.watch.names.add(name)
+            file = self.workspace / name
         self.before_call(file.name)
 
     def before_call(self, command: str) -> None:
@@ -1696,19 +1735,122 @@ class Backup:
         self._copy(filter(words.mention, left_out), MAX_NAMED)
         self._to_copy, self._call = set(), words
 
+    def _copy(self, names: Iterable[str], limit: int) -> None:
+        """Copy the smallest files first, while there is room. A failure never stops a call."""
+        room = min(limit, self.copies.room() // 2)  # The other half is for the groups to come.
+        for size, name in sorted((self._stamps[name].size, name) for name in names):
+            room -= max(size, MIN_SIZE)
+            if room < 0:
+                return
+            if copy := self.copies.take(self.watch.tree.top + name):
+                self._copies_for(name)[name] = copy
+            elif name not in self.changes and not stamp_of(self.workspace / name):
+                del self._stamps[name]  # It has gone since the scan, and not by a call.
+
+    def _copies_for(self, name: str) -> dict[str, Copy]:
+        """Once the run has changed a file, its original must stay, whatever the user saves."""
+        return self.saves if name in self.changes else self.originals
+
+    # Who has changed what
+
     def update(self) -> None:
         """Scan the files, and note who has changed which."""
         if not self._has_begun:
             return
-        has_job, stamps = self.shell.has_jobs(), self.watch.scan()
-        # These files have come, gone, or got a new stamp.
-        names = {name for name, _ in stamps.items() ^ self._stamps.items()}
+        has_job = self.shell.has_jobs()
+        self.watch.scan()
+        stamps, folder_modes = self.watch.stamps, self.watch.folder_modes
+        names = differing(self._stamps, stamps)
         # An old -wal is of no use without its database, so the two change together.
-        for name in names | (stamps.keys() & map(database_of, names)):
-            if not f"{name}/".startswith(self._own):
-                self._note(name, has_wal=f"{name}-wal" in stamps)
-        self._stamps, self._call, self._has_job = stamps, None, has_job
+        names |= stamps.keys() & map(database_of, names)
+        for name in names:
+            if f"{name}/".startswith(self._own):
+                continue
+            if self._call:
+                self._note_change_by(self._call, name)
+            else:
+                self._note_change_between_calls(name)
+        if self._call:
+            for folder in differing(self._folder_modes, folder_modes):
+                self.old_folder_modes.setdefault(folder, self._folder_modes.get(folder, NO_FOLDER))
+        self._stamps, self._folder_modes = stamps, folder_modes
+        self._call, self._has_job = None, has_job
         self.latest = {name: stamps.get(name) for name in self.changes if self._is_in_patch(name)}
+
+    def _note_change_by(self, call: Words, name: str) -> None:
+        change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
+        change.state = self._state_of(name)
+        change.is_named |= call.mention(name)
+        is_deleted = not change.state
+        change.is_models_work = is_deleted or self._looks_like_models_work(name, change)
+        if self._is_as_before(name, change.state):
+            del self.changes[name]
+
+    def _note_change_between_calls(self, name: str) -> None:
+        change = self.changes.get(name)
+        last_state = change.state if change else self._original_state(name)
+        if last_state and last_state == self._state_of(name) and not self._has_wal(name):
+            return  # Only the stamp is new, as after a sync tool's tag or a save of the same bytes.
+        # While a job of the model's runs in the background, we cannot tell who changed an old file.
+        if self._has_job and name in self._stamps:
+            change = self.changes.setdefault(name, Change(is_new=False))
+        if change:
+            change.is_shared = True
+            change.is_models_work = self._looks_like_models_work(name, change)
+            if self._is_as_before(name, self._state_of(name)):
+                del self.changes[name]
+        self._to_copy.add(name)
+        if outdated := self._copies_for(name).pop(name, None):
+            self.copies.drop(outdated)
+
+    def _state_of(self, name: str) -> str:
+        """What has no copy and was not written by the run, as a moved data set, is not read."""
+        stamp = self.watch.stamps.get(name)
+        if not stamp:
+            return ""
+        is_worth_reading = name in self.originals or stamp.mtime >= self.started
+        return state_of(self.workspace / name, MAX_HASHED if is_worth_reading else 0)
+
+    def _original_state(self, name: str) -> str:
+        return state_of(self.originals[name].path) if name in self.originals else ""
+
+    def _has_wal(self, name: str) -> bool:
+        """Beside a -wal, the same bytes do not make the same database."""
+        return f"{name}-wal" in self.watch.stamps
+
+    def _is_as_before(self, name: str, state: str) -> bool:
+        if not state:
+            return self.changes[name].is_new
+        return state == self._original_state(name) and not self._has_wal(name)
+
+    def _looks_like_models_work(self, name: str, change: Change) -> bool:
+        """This is the rule at the top of this section, but for deleted files and databases."""
+        file = self.workspace / name
+        if is_our_log(file):
+            return False
+        if name in self.watch.tracked or change.is_named:
+            return True
+        if self.watch.is_ignored(name):
+            return False
+        was_binary = name in self.originals and is_binary(self.originals[name].path)
+        return change.is_new or not (was_binary or is_binary(file))
+
+    def _is_in_patch(self, name: str) -> bool:
+        change = self.changes[name]
+        if not change.is_models_work:
+            return False
+        # A database counts only as a whole, all old or all new. An ordinary file has no other part.
+        for part in self.other_parts_of(name):
+            other = self.changes.get(part)
+            if not (other and other.is_models_work and other.is_new == change.is_new):
+                return False
+        return True
+
+    def other_parts_of(self, name: str) -> list[str]:
+        """The files that make, or made, one database together with this one."""
+        return [it for it in parts_of(name) - {name} if it in self._stamps or it in self.changes]
+
+    # The patch
 
     def files(self) -> list[str]:
         return sorted(self.latest)
@@ -1717,77 +1859,53 @@ class Backup:
         return {name for name in self.latest if not self.changes[name].is_new}
 
     def old_contents(self, name: str) -> bytes | None:
-        return contents_of(Path(self.originals[name])) if name in self.originals else None
+        return contents_of(Path(self.originals[name].path)) if name in self.originals else None
 
     def files_to_check(self) -> list[str]:
         """The patch less its deleted files. Git's come first, or built ones could push them out."""
         return sorted(filter(self.latest.get, self.files()), key=self.watch.is_ignored)
 
-    def _note(self, name: str, has_wal: bool) -> None:
-        """Note one file whose stamp has changed."""
-        # While a job of the model's runs in the background, we cannot tell who changed an old file.
-        if self._call or (self._has_job and name in self._stamps):
-            self.changes.setdefault(name, Change(is_new=name not in self._stamps))
-        if change := self.changes.get(name):
-            change.is_named |= bool(self._call and self._call.mention(name))
-            change.is_users_too |= not self._call
-            change.is_models_work = self._is_models_work(name, change)
-            is_gone_again = change.is_new and not stamp_of(self.workspace / name)
-            # Beside a -wal, the same bytes do not make the same database.
-            is_as_before = is_same(self.originals.get(name), self.workspace / name) and not has_wal
-            if is_gone_again or is_as_before:
-                del self.changes[name]
-        if not self._call:
-            self._to_copy.add(name)
-            drop_copy(self._copies_for(name).pop(name, ""))
 
-    def _is_models_work(self, name: str, change: Change) -> bool:
-        """This is the rule at the top of this section, but for its case of databases."""
-        file = self.workspace / name
-        if is_our_log(file):
-            return False
-        is_deleted_by_call = self._call and not stamp_of(file)
-        if name in self.watch.tracked or change.is_named or is_deleted_by_call:
-            return True
-        # As in git, a zero byte near the start makes a file binary.
-        is_text = b"\0" not in head_of(file, 8000) + head_of(self.originals.get(name, ""), 8000)
-        return (is_text or change.is_new) and not self.watch.is_ignored(name)
+class Copy(NamedTuple):
+    path: str
+    stamp: Stamp  # the stamp that the file had when it was copied
 
-    def _is_in_patch(self, name: str) -> bool:
-        """A database counts only as a whole, all old or all new. Any other file has one part."""
-        is_new = self.changes[name].is_new
-        parts = [name, *(database_of(name) + ending for ending in ("", "-wal", "-journal"))]
-        # Of the parts that exist or existed, an unchanged one gives None, since it would stay.
-        changes = [self.changes.get(it) for it in parts if it in self._stamps or it in self.changes]
-        return all(it and it.is_models_work and it.is_new == is_new for it in changes)
 
-    def _copies_for(self, name: str) -> dict[str, str]:
-        """Once the run has changed a file, its original must stay, whatever the user saves."""
-        return self.saves if name in self.changes else self.originals
+class Copies:
+    """A private folder of copies. Together they take at most half of the disk that was free."""
 
-    def _copy(self, names: Iterable[str], limit: int) -> None:
-        """Copy the smallest files first, while there is room. A failure never stops a call."""
-        with suppress(OSError):
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            room = min(limit, shutil.disk_usage(self.folder).free // 4)
-            for size, name in sorted((self._stamps[name][0], name) for name in names):
-                room -= max(size, MIN_SIZE)
-                if room >= 0:
-                    self._copy_file(name)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._allowed = self._used = 0
 
-    def _copy_file(self, name: str) -> None:
+    def room(self) -> int:
+        """How many more bytes may be copied. The first call makes the folder."""
+        if not self._allowed:
+            with suppress(OSError):
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+                self._allowed = shutil.disk_usage(self.folder).free // 2
+                self._used = min(SPARE_ROOM, self._allowed // 10)
+                (self.folder / "spare").write_bytes(bytes(self._used))
+        return self._allowed - self._used
+
+    def take(self, file: str) -> Copy | None:
         """A database that is copied in mid-write is malformed, so the stamp must hold still."""
-        file, copy = self.watch.top + name, f"{self.folder}/copy-{os.urandom(8).hex()}"
+        path = f"{self.folder}/copy-{os.urandom(8).hex()}"
         for _ in range(5):  # An app seldom writes so often that every try meets it.
             with suppress(OSError):
                 stamp = stamp_of(file)
-                shutil.copy(file, copy, follow_symlinks=False)
-                if stamp == stamp_of(file):
-                    self._copies_for(name)[name] = copy
-                    return
-            drop_copy(copy)  # If it is a link, the next try would write through it.
-        if not stamp_of(file):  # It has gone since the scan, as a -journal does, and not by a call.
-            del self._stamps[name]
+                copy_file(file, path)
+                if stamp and stamp == stamp_of(file):
+                    self._used += max(stamp.size, MIN_SIZE)
+                    return Copy(path, stamp)
+            with suppress(OSError):
+                os.unlink(path)  # If it is a link, the next try would write through it.
+        return None
+
+    def drop(self, copy: Copy) -> None:
+        self._used -= max(copy.stamp.size, MIN_SIZE)
+        with suppress(OSError):
+            os.unlink(copy.path)
 
 
 class Words:
@@ -1809,28 +1927,264 @@ class Words:
 
 
 def stamp_of(path: str | Path) -> Stamp | None:
-    """It is None for anything but a file or a link. Not even `cp -p` can set a ctime back."""
-    with suppress(OSError):
+    """It is None for anything but a file or a link."""
+    try:
         facts = os.lstat(path)
-        if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
-            return facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns
+    except OSError:
+        return None
+    if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
+        return Stamp(facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns, facts.st_nlink)
     return None
 
 
-def drop_copy(copy: str) -> None:
-    with suppress(OSError):
-        os.unlink(copy)
+def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
+    """The names that have come, gone, or got another value."""
+    return {name for name, _ in old.items() ^ new.items()}
 
 
-def is_same(copy: str | None, file: Path) -> bool:
-    """Compare the modes, and then where two links lead, or else the bytes, a block at a time."""
-    filecmp.clear_cache()  # It would trust a size and a time that it has seen before.
+def is_binary(path: str | Path) -> bool:
+    """As in git, a zero byte near the start makes a file binary."""
+    return b"\0" in head_of(path, 8000)
+
+
+def is_our_log(file: Path) -> bool:
+    return RUN_ID.encode() in head_of(file, MAX_SMALL)
+
+
+def is_small_file(path: Path) -> bool:
+    """A link counts, whereas a nested repository or a file that we may not read does not."""
+    stamp = stamp_of(path)
+    if not stamp or stamp.size > MAX_SMALL:
+        return False
+    return path.is_symlink() or os.access(path, os.R_OK)
+
+
+# ---- The undo's folder ----
+
+
+class UndoFolder:
+    """What a run leaves for its undo: the old versions, plan.json and the script undo.py.
+
+    before/ and after/ hold the patch, and aside/ the old versions of what was set aside. If the
+    run has overwritten what the user saved on top of an earlier change, yours/ holds that save.
+    """
+
+    def __init__(self, backup: Backup) -> None:
+        self.backup, self.changes, self.stamps = backup, backup.changes, backup.watch.stamps
+        self.path = backup.shell.private.with_name(f"undo-{os.urandom(4).hex()}")
+        self.old = backup.old_files()
+        self.aside = self.changes.keys() - backup.latest.keys()
+
+    def save(self) -> str:
+        """Return the command that runs the script, or "" if there is nothing to undo."""
+        backup, modes_now = self.backup, self.backup.watch.folder_modes
+        # Each folder that the run has changed, with its mode before and after.
+        folders = {
+            folder: (old_mode, modes_now.get(folder, NO_FOLDER))
+            for folder, old_mode in backup.old_folder_modes.items()
+            if old_mode != modes_now.get(folder, NO_FOLDER)
+        }
+        has_lost_folder = any(new_mode == NO_FOLDER for _, new_mode in folders.values())
+        self._drop_needless_copies()
+        if not (backup.latest or has_lost_folder or backup.originals or backup.saves):
+            return ""
+        self._choose()
+        self._keep_old_versions()
+        if not (backup.latest or has_lost_folder):
+            return ""
+        self._write_script(folders)
+        self._keep_new_versions()
+        return shlex.join([sys.executable, str(self.path / "undo.py")])
+
+    def remarks(self) -> dict[str, Iterable[str]]:
+        """What the user must know beyond the patch, as files under a heading."""
+        backup, copied = self.backup, self.backup.originals.keys()
+        new = {name for name, change in self.changes.items() if change.is_new}
+        uncopied = self.changes.keys() - new - copied
+        shared = {name for name in self.old if self.changes[name].is_shared}
+        return {
+            f"Set aside, not undone; old versions in {self.path}/aside": self.aside & copied,
+            "New, but no part of the patch; there is no old version": self.aside & new,
+            "Changed, but no copy of the old version could be kept": uncopied,
+            "Changed between calls too, by you or by a running program": shared,
+            f"Saved between calls, then changed again; see {self.path}/yours": backup.saves,
+            "Too many files to watch in": {f"./{folder}" for folder in backup.watch.too_large},
+        }
+
+    # Choosing what the undo takes back
+
+    def _choose(self) -> None:
+        moved = self._moved_files()
+        taken = self.old | moved | set(filter(self._is_models_new_file, self.backup.latest))
+        for name, change in self.changes.items():
+            change.stays = not taken.issuperset([name, *self.backup.other_parts_of(name)])
+            if name in moved:
+                change.state, change.is_shared = state_of(self.backup.workspace / name), False
+                change.may_be_output = name in self.aside
+            elif not change.is_named:
+                change.may_be_output = change.is_new or self._has_only_grown(name)
+
+    def _moved_files(self) -> set[str]:
+        """The new files that equal an original which goes back, in all but their mode."""
+
+        def contents(path: str | Path) -> str:
+            return state_of(path).partition(" ")[2]
+
+        new = [name for name, change in self.changes.items() if change.is_new]
+        new_sizes = {self.stamps[name].size for name in new}
+        copies = [copy for name, copy in self.backup.originals.items() if name in self.old]
+        # Only files of the same size need to be read.
+        known = {contents(copy.path) for copy in copies if copy.stamp.size in new_sizes}
+        old_sizes = {copy.stamp.size for copy in copies}
+        candidates = [name for name in new if self.stamps[name].size in old_sizes]
+        return {name for name in candidates if contents(self.backup.workspace / name) in known}
+
+    def _is_models_new_file(self, name: str) -> bool:
+        change = self.changes[name]
+        if not change.is_new or change.is_shared:  # A server's log changes between calls.
+            return False
+        # A file from before the run was moved in from elsewhere, or merely not watched until now.
+        is_older_than_run = self.stamps[name].mtime < self.backup.started
+        may_be_upload = not change.is_named and is_binary(self.backup.workspace / name)
+        return not (is_older_than_run or may_be_upload)
+
+    def _has_only_grown(self, name: str) -> bool:
+        """An old file looks like a log if git does not track it, and its beginning has stayed."""
+        copy, stamp = self.backup.originals.get(name), self.stamps.get(name)
+        if name in self.backup.watch.tracked or not (copy and stamp):
+            return False
+        size = min(copy.stamp.size, MAX_SMALL)
+        begins_alike = head_of(copy.path, size) == head_of(self.backup.workspace / name, size)
+        return begins_alike and stamp.size > copy.stamp.size
+
+    # Filling the folder
+
+    def _drop_needless_copies(self) -> None:
+        """What the workspace still has needs no copy. Dropping those makes room on a full disk."""
+        backup = self.backup
+        (backup.copies.folder / "spare").unlink(missing_ok=True)
+        for name in backup.originals.keys() - self.changes.keys():
+            backup.copies.drop(backup.originals.pop(name))
+        for name, copy in list(backup.saves.items()):
+            if state_of(copy.path) == backup.watch.tree.state_of(name):
+                backup.copies.drop(backup.saves.pop(name))
+
+    def _keep_old_versions(self) -> None:
+        """Renaming works even on a full disk. A copy that cannot get its file's name keeps ours."""
+        self.backup.copies.folder.rename(self.path)
+        for name, copy in self.backup.saves.items():
+            self._put(os.rename, self.path / Path(copy.path).name, f"yours/{name}")
+        for name, copy in self.backup.originals.items():
+            ours, place = Path(copy.path).name, "before" if name in self.old else "aside"
+            is_renamed = self._put(os.rename, self.path / ours, f"{place}/{name}")
+            self.changes[name].old_version = f"{place}/{name}" if is_renamed else ours
+            self.changes[name].had_hard_links = copy.stamp.names > 1
+
+    def _write_script(self, folders: dict[str, tuple[int, int]]) -> None:
+        if not UNDO_CODE:
+            raise OSError(f"the undo's own code is in no file; old versions are in {self.path}")
+        plan = {
+            "workspace": str(self.backup.workspace),
+            "changes": {name: vars(change) for name, change in self.changes.items()},
+            "folders": folders,
+            "too_large": self.backup.watch.too_large,
+        }
+        (self.path / "plan.json").write_text(json.dumps(plan))
+        script = f"{UNDO_IMPORTS}\n{UNDO_CODE[1]}\nsys.exit(undo_from_command_line())\n"
+        (self.path / "undo.py").write_text(script, encoding="utf-8")
+
+    def _keep_new_versions(self) -> None:
+        """The undo does not need these. They are for the diff, and for a save during a call."""
+        for place in ("before", "after"):
+            with suppress(OSError):
+                (self.path / place).mkdir()
+        # The old files come first, since the undo overwrites them and the disk may fill up.
+        for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
+            file = self.backup.workspace / name
+            if name in self.stamps and (name in self.backup.originals or is_small_file(file)):
+                self._put(copy_file, file, f"after/{name}")
+
+    def _put(self, move_or_copy: Callable[[Path, Path], object], file: Path, name: str) -> bool:
+        target = self.path / name
+        # A link that we have saved could lead to the user's files, so nothing goes below one.
+        if os.path.realpath(target.parent) == str(target.parent):
+            with suppress(OSError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                move_or_copy(file, target)
+                return True
+        return False
+
+
+# ---- undo.py begins ----
+# The undo takes back the whole patch, or touches nothing, and it deletes no file. First it checks
+# every file. If nothing is in the way, the new files move out into .undone/, and the old ones go
+# back. Then it looks again, and says what is still not as it was.
+#
+# The agent shares this code, and copies it into each undo's folder as the script undo.py. So it may
+# use nothing but the standard library.
+
+MAX_HASHED = 100_000_000  # A file of more bytes is known by its size and time, and is not read.
+LITTER = ("__pycache__", ".DS_Store")  # Python and the Finder leave these in any folder.
+# These stand in for a folder's mode where there is none to note.
+NO_FOLDER = 0
+UNWATCHED = -1
+
+# What is in the undo's way. Each follows a file's name.
+CHANGED_SINCE = "has changed since the run, and that change would be undone too."
+CHANGED_BETWEEN = "was also changed between the run's calls, by you or by a running program."
+NO_COPY = "cannot go back, because no copy of its old version could be kept."
+OTHER_AGE = "belongs to a database that the undo changes, and would not match it. Stop your app."
+IN_THE_WAY = "is not the run's work alone, and stands where an old file or folder must go."
+NO_PERMISSION = "cannot be changed with your permissions."
+MOVED_HERE = "may be {!r}, which has gone and has no copy. If so, move its folder back yourself."
+HOW_TO_GO_ON = """Nothing was changed. Clear that up and try again, or add --force. The undo then \
+does what it can, and moves your later versions to .undone/ in the workspace."""
+# What the undo has left.
+STILL_NEW = "is new, but may not be the model's work. If you do not want it, delete it."
+STILL_CHANGED = "has changed, but a build or your app may own it. Its old version is {!r}."
+DATABASE_HINT = " To go back to that, stop your app, move any -wal away, and copy the old files."
+
+
+@dataclass
+class Change:
+    """What we know of a file that the run has changed."""
+
+    is_new: bool
+    state: str = ""  # as the last call left it
+    is_named: bool = False  # whether a call that changed it also named it
+    is_shared: bool = False  # whether it has changed between calls too
+    is_models_work: bool = False
+    # The rest is filled in when the run ends.
+    stays: bool = False  # whether the undo leaves it alone
+    may_be_output: bool = False  # If such a file changes again, as a log does, it stays as well.
+    old_version: str = ""  # the path of its original in the undo's folder
+    had_hard_links: bool = False
+
+
+def state_of(path: str | Path, max_hashed: int = MAX_HASHED) -> str:
+    """Two files are the same if their states are. What is no file or link has the state ""."""
     with suppress(OSError):
-        if copy and os.lstat(copy).st_mode == file.lstat().st_mode:
-            if file.is_symlink():
-                return os.readlink(copy) == os.readlink(file)
-            return filecmp.cmp(copy, file, shallow=False)
-    return False
+        facts = os.lstat(path)
+        if stat.S_ISLNK(facts.st_mode):
+            return f"link to {os.readlink(path)}"
+        if not stat.S_ISREG(facts.st_mode):
+            return ""
+        if facts.st_size > max_hashed or not os.access(path, os.R_OK):
+            return f"{facts.st_mode:o} {facts.st_size} bytes from {facts.st_mtime_ns}"
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            while block := file.read(2**16):
+                digest.update(block)
+        return f"{facts.st_mode:o} {digest.hexdigest()}"
+    return ""
+
+
+def copy_file(source: str | Path, target: str | Path) -> None:
+    """The copy has the same state. Only a huge one keeps its time, or `make` would miss an undo."""
+    shutil.copy(source, target, follow_symlinks=False)  # This writes in place.
+    facts = os.lstat(source)
+    if facts.st_size > MAX_HASHED:
+        os.utime(target, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
 
 def head_of(path: str | Path, size: int) -> bytes:
@@ -1841,14 +2195,11 @@ def head_of(path: str | Path, size: int) -> bytes:
     return b""
 
 
-def is_our_log(file: Path) -> bool:
-    return RUN_ID.encode() in head_of(file, MAX_SMALL)
-
-
-def is_small_file(path: Path) -> bool:
-    """A link counts, whereas a nested repository or a file that we may not read does not."""
-    stamp = stamp_of(path)
-    return bool(stamp and stamp[0] <= MAX_SMALL and (path.is_symlink() or os.access(path, os.R_OK)))
+def mode_of(folder: str) -> int:
+    try:
+        return os.lstat(folder).st_mode
+    except OSError:
+        return NO_FOLDER
 
 
 def database_of(name: str) -> str:
@@ -1856,143 +2207,364 @@ def database_of(name: str) -> str:
     return re.sub(r"-(wal|journal|shm)$", "", name)
 
 
-# ---- The undo ----
+def parts_of(name: str) -> set[str]:
+    """The files that must be of one age with this one, or a database is malformed."""
+    database = database_of(name)
+    return {name, database, f"{database}-wal", f"{database}-journal"}
+
+
+def folders_above(name: str) -> Iterator[str]:
+    """Of "a/b/c.py" they are "a/b" and "a"."""
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+class Tree:
+    """One look at the workspace, in which each file has one name.
+
+    A file counts only under the name that its folder lists. So a name below a link is no file, and
+    neither is readme.md beside README.md, though a Mac would open both.
+    """
+
+    def __init__(self, workspace: str | Path) -> None:
+        self.top = f"{workspace}/"
+        self._entries: dict[str, dict[str, bool]] = {}
+        self._spellings: dict[str, dict[str, str]] = {}
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a folder itself. The top folder is ""."""
+        if folder not in self._entries:
+            found, prefix = {}, f"{folder}/".lstrip("/")
+            if not folder or self.is_folder(folder):
+                with suppress(OSError), os.scandir(self.top + folder) as listing:
+                    found = {prefix + it.name: it.is_dir(follow_symlinks=False) for it in listing}
+            self._entries[folder] = found
+        return self._entries[folder]
+
+    def has(self, name: str) -> bool:
+        return name in self.entries(name.rpartition("/")[0])
+
+    def is_folder(self, name: str) -> bool:
+        return self.entries(name.rpartition("/")[0]).get(name, False)
+
+    def state_of(self, name: str) -> str:
+        return state_of(self.top + name) if self.has(name) else ""
+
+    def spelling_of(self, name: str) -> str:
+        """The name as the folders list it. It differs on a disk that ignores case and accents."""
+
+        def folded(text: str) -> str:
+            return unicodedata.normalize("NFD", text).casefold()
+
+        if not name or self.has(name):
+            return name
+        folder = self.spelling_of(os.path.dirname(name))
+        name = os.path.join(folder, os.path.basename(name))
+        if self.has(name) or not os.path.lexists(self.top + name):
+            return name
+        if folder not in self._spellings:
+            self._spellings[folder] = {folded(entry): entry for entry in self.entries(folder)}
+        return self._spellings[folder].get(folded(name), name)
+
+
+class Plan:
+    """What a run has changed, as it wrote it down in the undo's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        plan = json.loads((folder / "plan.json").read_text())
+        self.folder, self.workspace = folder, Path(plan["workspace"])
+        self.changes = {name: Change(**facts) for name, facts in plan["changes"].items()}
+        self.too_large: list[str] = plan["too_large"]
+        folders: dict[str, list[int]] = plan["folders"]  # Each has its mode before and after.
+        self.folder_modes = {name: old for name, (old, _) in folders.items() if old > NO_FOLDER}
+        self.new_folders = {name for name, (old, _) in folders.items() if old == NO_FOLDER}
+        self.new_unwatched = {name for name in self.new_folders if folders[name][1] == UNWATCHED}
+        self.old_unwatched = {name for name, (old, _) in folders.items() if old == UNWATCHED}
+
+    def old_version(self, name: str) -> Path | None:
+        """The file's original, if it had one and that is still there."""
+        change = self.changes.get(name)
+        if change and change.old_version and os.path.lexists(self.folder / change.old_version):
+            return self.folder / change.old_version
+        return None
+
+    def is_as_before(self, name: str, state: str) -> bool:
+        if old_version := self.old_version(name):
+            return state == state_of(old_version)
+        return self.changes[name].is_new and not state
+
+
+class Steps:
+    """What the undo must do, and what is in its way. Working that out changes nothing.
+
+    The steps are those of --force. Without obstacles, they touch only what the run left.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.tree = plan, Tree(plan.workspace)
+        self.moving_out: set[str] = set()
+        self.going_back: set[str] = set()
+        self.obstacles: dict[str, str] = {}
+        self._as_before: set[str] = set()
+        for name in counted("Checking", plan.changes):
+            if not plan.changes[name].stays:
+                self._check_file(name, plan.changes[name])
+        for name in self.moving_out | self.going_back:
+            self._check_database(name)
+        self._check_places()
+        self._check_permissions()
+        self._check_unwatched()
+
+    def _check_file(self, name: str, change: Change) -> None:
+        state = self.tree.state_of(name)
+        has_changed_again = change.is_shared or state != change.state
+        if self.plan.is_as_before(name, state):
+            self._as_before.add(name)
+        elif has_changed_again and change.may_be_output:
+            return
+        elif not (change.is_new or self.plan.old_version(name)):
+            self.obstacles[name] = NO_COPY
+        else:
+            (self.moving_out if change.is_new else self.going_back).add(name)
+            if has_changed_again:
+                self._note_obstacle(name, CHANGED_BETWEEN if change.is_shared else CHANGED_SINCE)
+
+    def _note_obstacle(self, name: str, reason: str) -> None:
+        """What lies there is the user's, so --force must move it out before it goes on."""
+        self.obstacles.setdefault(name, reason)
+        if self.tree.has(name):
+            self.moving_out.add(name)
+
+    def _check_database(self, name: str) -> None:
+        """A database moves out and goes back only as a whole."""
+        parts = parts_of(name)
+        if any(self.obstacles.get(part) == NO_COPY for part in parts):
+            self.moving_out -= parts
+            self.going_back -= parts
+            return
+        for part in filter(self.tree.has, parts):
+            if not (part in self.moving_out or part in self.going_back or part in self._as_before):
+                self._note_obstacle(part, OTHER_AGE)
+        if any(part in self.obstacles for part in parts):
+            parts.add(f"{database_of(name)}-shm")  # It is the index of the -wal.
+            self.moving_out.update(filter(self.tree.has, parts))
+            self.going_back.update(filter(self.plan.old_version, parts))
+
+    def _check_places(self) -> None:
+        """Whatever has taken the place of an old file or folder must be on its way out."""
+        folders = set(self.plan.folder_modes)
+        for name in self.going_back.union(self.plan.folder_modes):
+            folders.update(folders_above(name))
+        for found in map(self.tree.spelling_of, folders):
+            if not (self.tree.is_folder(found) or self._will_be_gone(found)):
+                self._note_obstacle(found, IN_THE_WAY)
+        for name in self.going_back:
+            found = self.tree.spelling_of(name)
+            is_the_file = found == name and not self.tree.is_folder(name)
+            if not (is_the_file or self._will_be_gone(found)):
+                self._note_obstacle(found, IN_THE_WAY)
+
+    def _will_be_gone(self, name: str) -> bool:
+        if name in self.moving_out or not self.tree.has(name):
+            return True
+        if name not in self.plan.new_folders or not self.tree.is_folder(name):
+            return False
+        return all(it.endswith(LITTER) or self._will_be_gone(it) for it in self.tree.entries(name))
+
+    def _check_permissions(self) -> None:
+        for name in self.moving_out | self.going_back:
+            if name not in self.moving_out and self.tree.has(name):  # It is written in place.
+                path = self.tree.top + name
+                is_allowed = os.access(path, os.W_OK) or os.lstat(path).st_uid == os.getuid()
+            else:
+                nearest_folder = next(filter(self.tree.is_folder, folders_above(name)), "")
+                is_allowed = os.access(self.tree.top + nearest_folder, os.W_OK)
+            if not is_allowed:
+                self.obstacles.setdefault(name, NO_PERMISSION)
+
+    def _check_unwatched(self) -> None:
+        """If the run has moved a repository, the undo would part its files from their .git."""
+        gone = [name for name in sorted(self.plan.old_unwatched) if not self.tree.has(name)]
+        if gone:
+            for name in filter(self.tree.has, self.plan.new_unwatched):
+                self.obstacles.setdefault(name, MOVED_HERE.format(gone[0]))
 
 
 class Undo:
-    """A private folder with the old versions of the changed files, and the script undo.py.
+    """Takes the steps. One that fails is noted, and the others are still taken."""
 
-    before/ and after/ hold the patch, and aside/ the old versions of what was set aside. If the
-    run has overwritten what the user saved on top of an earlier change, yours/ holds that save.
-    """
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.workspace = plan, plan.workspace
+        self.done: list[str] = []
+        self.failures: dict[str, str] = {}
 
-    def __init__(self, backup: Backup) -> None:
-        self.backup, self.old = backup, backup.old_files()
-        self.folder = backup.shell.private.with_name(f"undo-{os.urandom(4).hex()}")
-        self.shared = {name for name in self.old if backup.changes[name].is_users_too}
-        self.aside = backup.changes.keys() - backup.latest.keys()
+    def run(self, steps: Steps) -> None:
+        # A file that cannot be moved out ends the undo, since the next steps might overwrite it.
+        for name in counted("Moving out", steps.moving_out):
+            if steps.moving_out.isdisjoint(folders_above(name)):  # Else it has gone with a folder.
+                self.done.append(f"Moved out: {name!r}, to {self._move_out(name)!r}")
+        for folder in sorted(self.plan.new_folders, reverse=True):  # The deepest come first.
+            if steps.tree.is_folder(folder):
+                self._try(self._remove_if_empty, folder)
+        for folder in sorted(self.plan.folder_modes):
+            self._try(self._make_folder, folder)
+        for name in counted("Putting back", steps.going_back):
+            self._try(self._put_back, name)
+        for folder, mode in self.plan.folder_modes.items():
+            with suppress(OSError):
+                (self.workspace / folder).chmod(mode)
 
-    def save(self) -> str:
-        """Return the command that runs the script, or "" if no old file is part of the patch."""
-        backup = self.backup
-        # What the workspace still has needs no copy. Dropping those makes room on a full disk.
-        for name in backup.originals.keys() - backup.changes.keys():
-            drop_copy(backup.originals.pop(name))
-        for name, copy in list(backup.saves.items()):
-            if is_same(copy, backup.workspace / name):
-                drop_copy(backup.saves.pop(name))
-            else:
-                put(os.rename, copy, backup.folder / "yours" / name)
-        if not (self.old or backup.originals or backup.saves):
-            return ""
-        for name, copy in backup.originals.items():
-            put(os.rename, copy, backup.folder / ("before" if name in self.old else "aside") / name)
-        backup.folder.rename(self.folder)  # This works even on a full disk, so it comes first.
-        return self._write_script() if self.old else ""
+    def _try(self, step: Callable[[str], None], name: str) -> None:
+        try:
+            step(name)
+        except OSError as error:
+            self.failures[name] = f"could not be undone: {error.strerror}."
 
-    def remarks(self) -> dict[str, Iterable[str]]:
-        """What the user must know beyond the patch, as files under a heading."""
-        changes, copied = self.backup.changes, self.backup.originals.keys()
-        new = {name for name in changes if changes[name].is_new}
-        return {
-            f"Set aside, not undone; old versions in {self.folder}/aside": self.aside & copied,
-            "New, but no part of the patch; there is no old version": self.aside & new,
-            "Changed, but no copy of the old version could be kept": changes.keys() - new - copied,
-            "Changed between calls too, so the undo leaves them": self.shared,
-            f"Saved between calls, then changed again; see {self.folder}/yours": self.backup.saves,
-            "Too many files to watch in": {f"./{folder}" for folder in self.backup.watch.too_large},
-        }
+    @functools.cached_property
+    def _undone(self) -> Path:
+        """A fresh folder for what moves out. It lies in the workspace, which outlasts /tmp."""
+        top = self.workspace / ".undone"
+        top.mkdir(exist_ok=True)
+        with suppress(FileExistsError), open(top / ".gitignore", "x") as rules:
+            rules.write("*\n")
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=top))
 
-    def _write_script(self) -> str:
-        plan = {
-            "workspace": str(self.backup.workspace),
-            "old": sorted(self.old),
-            "shared": sorted(self.shared),
-            "left": sorted(self.backup.changes.keys() - self.old),
-            "folder_modes": self.backup.watch.folder_modes,
-        }
-        (self.folder / "plan.json").write_text(json.dumps(plan))
-        (self.folder / "undo.py").write_text(UNDO_SCRIPT)
-        copy = functools.partial(shutil.copy, follow_symlinks=False)
-        # The old files come first, since the undo needs them and the disk may fill up.
-        for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
-            file = self.backup.workspace / name
-            # Without an original it is copied only for the diff, so a large one is not worth it.
-            if name in self.backup.originals or is_small_file(file):
-                put(copy, file, self.folder / "after" / name)
-        return shlex.join([sys.executable, str(self.folder / "undo.py")])
+    def _move_out(self, name: str) -> str:
+        target = self._undone / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(self.workspace / name, target)
+        return str(target.relative_to(self.workspace))
 
+    def _remove_if_empty(self, folder: str) -> None:
+        if not (self.workspace / folder).is_dir():  # It has moved out as a whole.
+            return
+        names = os.listdir(self.workspace / folder)
+        if all(name in LITTER for name in names):
+            for name in names:
+                self._move_out(f"{folder}/{name}")
+            (self.workspace / folder).rmdir()
+            self.done.append(f"Removed the empty folder {folder!r}")
 
-def put(move_or_copy: Callable[[Any, Path], object], file: str | Path, target: Path) -> None:
-    """One file that cannot be saved costs only its own undo, and the script then names it."""
-    # A link that we have saved could lead to the user's files, so nothing goes below one.
-    if os.path.realpath(target.parent) == str(target.parent):
-        with suppress(OSError):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            move_or_copy(file, target)
+    def _make_folder(self, folder: str) -> None:
+        """It gets its old mode, but stays open to us until its files are back."""
+        path = self.workspace / folder
+        if not path.is_dir():
+            path.mkdir(parents=True)
+            self.done.append(f"Put back: {folder + '/'!r}")
+        path.chmod(self.plan.folder_modes[folder] | stat.S_IRWXU)
+
+    def _put_back(self, name: str) -> None:
+        """A file is written in place, so that its owner and its hard links stay."""
+        change = self.plan.changes[name]
+        file, old = self.workspace / name, self.plan.folder / change.old_version
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(file):
+            has_new_hard_link = file.lstat().st_nlink > 1 and not change.had_hard_links
+            if file.is_symlink() or old.is_symlink() or has_new_hard_link:
+                file.unlink()  # Writing through a link would hit another file.
+            elif not os.access(file, os.W_OK):
+                file.chmod(stat.S_IRUSR | stat.S_IWUSR)
+        copy_file(old, file)
+        self.done.append(f"Put back: {name!r}")
 
 
-UNDO_SCRIPT = """\
-# Each file of before/ goes back, but only if the workspace's file still matches after/.
-# So this loses nothing, and can be run twice.
+def what_is_left(plan: Plan, failures: dict[str, str]) -> dict[str, str]:
+    """Look at the workspace again, and say of all that is not as it was why that is."""
+    tree, left = Tree(plan.workspace), {}
+    for name, change in plan.changes.items():
+        if plan.is_as_before(name, tree.state_of(name)):
+            continue
+        old_version = plan.old_version(name)
+        if not old_version:
+            left[name] = STILL_NEW if change.is_new else NO_COPY
+        elif name in failures:
+            left[name] = f"{failures[name]} Its old version is {str(old_version)!r}."
+        else:
+            left[name] = STILL_CHANGED.format(str(old_version))
+            if name != database_of(name) or head_of(old_version, 13) == b"SQLite format":
+                left[name] += DATABASE_HINT
+    explained = {folder for name in left for folder in folders_above(name)}
+    for folder in filter(tree.is_folder, plan.new_folders - explained):
+        left[folder] = "is a new folder, but holds files that may not be the model's work."
+    for folder in plan.old_unwatched.union(plan.folder_modes):
+        if folder and not tree.has(folder):
+            left[folder] = failures.get(folder, "has gone. It was not watched, so it has no copy.")
+    for folder in plan.too_large:
+        left[f"./{folder}"] = "held too many files to watch, so the run may have changed some."
+    return left
+
+
+def counted(doing: str, names: Collection[str]) -> Iterator[str]:
+    """Yield the names in order. With thousands of them, show that the work goes on."""
+    for number, name in enumerate(sorted(names)):
+        if len(names) > 1000 and number % 2000 == 0:
+            with suppress(OSError):  # A reader that has gone must not stop the undo halfway.
+                print(f"{doing}: {number:,} of {len(names):,} files", file=sys.stderr)
+        yield name
+
+
+def undo_from_command_line() -> int:
+    about = "Take back the whole patch of one run, or change nothing. No file is deleted."
+    forcing = "go on despite obstacles; what you have saved since moves to .undone/"
+    parser = argparse.ArgumentParser(description=about, allow_abbrev=False)
+    parser.add_argument("--force", action="store_true", help=forcing)
+    is_forced = parser.parse_args().force
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # So far Ctrl-C may end it, without a traceback.
+    plan = Plan(Path(__file__).resolve().parent)
+    if not plan.workspace.is_dir():
+        sys.exit(f"Nothing was changed, because the workspace {plan.workspace} has gone.")
+    steps = Steps(plan)
+    if steps.obstacles and not is_forced:
+        lines = [f"{name!r} {reason}" for name, reason in sorted(steps.obstacles.items())]
+        sys.exit("\n".join([*lines, HOW_TO_GO_ON]))
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # From here on, a stop would leave half a file.
+    undo = Undo(plan)
+    try:
+        undo.run(steps)
+    except OSError as error:
+        sys.exit("\n".join([*undo.done, f"The undo stopped early, and can be run again: {error}"]))
+    left = what_is_left(plan, undo.failures)
+    for line in undo.done + [f"Left: {name!r} {reason}" for name, reason in sorted(left.items())]:
+        print(line)
+    if left:
+        print(f"Not all is as it was before the run: see the {len(left)} marked Left, above.")
+    else:
+        print("All is as it was before the run.")
+    return 1 if left.keys() & undo.failures.keys() else 0
+
+
+# ---- undo.py ends ----
+
+UNDO_IMPORTS = """\
+from __future__ import annotations
+
+import argparse
+import functools
+import hashlib
 import json
 import os
 import re
 import shutil
+import signal
+import stat
 import sys
+import tempfile
+import time
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-
-
-# Two paths are the same if their states are. A link's state is where it leads, and a file's is its
-# mode and contents. Of anything else, we only note whether it exists.
-def state(path):
-    if os.path.islink(path) or not os.path.isfile(path):
-        return os.readlink(path) if os.path.islink(path) else os.path.exists(path)
-    with path.open("rb") as file:  # With a hash for each block, a large file needs little memory.
-        return path.stat().st_mode, [hash(block) for block in iter(lambda: file.read(2**20), b"")]
-
-
-def put_back(name, file, old):
-    if not os.path.lexists(old):
-        raise OSError("no copy of it could be kept")
-    if os.path.realpath(file.parent) != str(file.parent):
-        raise OSError("a link is in the place of its folder")
-    # A SQLite database with a log of another age is malformed, so they go back only together.
-    database = re.sub(r"-(wal|journal|shm)$", "", name)
-    for part in {name, database, f"{database}-wal", f"{database}-journal"}:
-        known = (state(here / version / part) for version in ("after", "before"))
-        if part in plan["shared"] or part in faults or state(workspace / part) not in known:
-            raise OSError(f"{part!r} was saved outside the run's calls, or does not match after/")
-    for folder in reversed(Path(name).parents):
-        if not (workspace / folder).exists():
-            (workspace / folder).mkdir()
-            (workspace / folder).chmod(plan["folder_modes"].get(f"{folder}/", 0) | 0o700)
-    if file.is_symlink() or old.is_symlink():  # Writing through a link would hit another file.
-        file.unlink(missing_ok=True)
-    shutil.copyfile(old, file, follow_symlinks=False)  # This writes in place.
-    shutil.copymode(old, file, follow_symlinks=False)
-
-
-here = Path(__file__).parent
-plan = json.loads((here / "plan.json").read_text())
-workspace, faults, count = Path(plan["workspace"]), {}, 0
-for name in plan["left"]:
-    print(f"New or set aside, and left as it is: {name!r}")
-for name in plan["old"]:
-    file, old = workspace / name, here / "before" / name
-    try:
-        if not os.path.lexists(old) or state(file) != state(old):
-            put_back(name, file, old)
-            print(f"Put back: {name!r}")
-            count += 1
-    except OSError as error:
-        faults[name] = f"{error}. See {old}" if os.path.lexists(old) else error
-if not (count or faults):
-    print("There was nothing to do: each file that the undo covers is as it was before the run.")
-for name, fault in faults.items():
-    print(f"Not put back: {name!r}: {fault}", file=sys.stderr)
-sys.exit(1 if faults else 0)
 """
+# The code is read now, since the model may edit this very file. `linecache` gives the source of
+# whatever holds these lines, be it agent.py, another program or a notebook's cell.
+UNDO_CODE = re.search(
+    r"(?ms)^# -+ undo\.py begins -+\n(.*?)^# -+ undo\.py ends",
+    "".join(linecache.getlines(state_of.__code__.co_filename, globals())),
+)
 
 
 # ==== Solve =======================================================================================
@@ -2087,11 +2659,11 @@ def closing_lines(result: Result, job: Job) -> Iterator[str]:
         yield "Git could not follow the run, so more may have changed."
     elif not any(groups.values()):
         yield "Changed files: none"
-    if job.undo and job.undo.old:
-        diff = ["diff", "-ruN", f"{job.undo.folder}/before", f"{job.undo.folder}/after"]
+    if job.undo and result.changed:
+        diff = ["diff", "-ruN", f"{job.undo.path}/before", f"{job.undo.path}/after"]
         yield f"To see this run's change alone, run:\n{shlex.join(diff)}"
     if result.undo:
-        yield f"To put the old files back (new ones stay), run:\n{result.undo}"
+        yield f"To take the whole patch back, run:\n{result.undo}"
 
 
 class Stop(BaseException):
@@ -2149,7 +2721,7 @@ class Job:
     def __post_init__(self) -> None:
         self.shell = self.patch.shell
         self.editor = Editor(self.shell, self.patch.before_edit)
-        self.undo: Undo | None = None
+        self.undo: UndoFolder | None = None
         self.earlier_turns = self.client.usage["turns"]  # The client may have worked before.
         self.answers: list[str] = []  # the model's latest replies in a row that had no call
         self.last_answer_turn = 0
@@ -2313,7 +2885,7 @@ class Job:
         assert isinstance(self.patch, Backup)
         try:
             self.checkpoint()
-            self.undo = Undo(self.patch)
+            self.undo = UndoFolder(self.patch)
             result.undo = self.undo.save()
         finally:
             # The shell would remove its scratch folder, where the model may have put a user's file.

@@ -18,7 +18,7 @@ from scripted import KEY, Raw, Server, bash, call, edit, stream_of
 from support import FIX, ROOT, Repository, command_for
 
 FLOOR = [sys.executable, "-c", "import httpx; httpx.Client()"]
-RELEASE = "67f9ccf"  # the commit whose agent.py is timed beside today's
+RELEASE = "b4b6bee"  # the commit whose agent.py is timed beside today's
 REPEATS = 15
 ISSUE = "add() subtracts"
 TURNS = 40
@@ -208,6 +208,26 @@ def large_file(repo):
     yield report("The same in its undo", peak, 120, "MiB")
 
 
+def undo_of_many(folder):
+    """Half of the files are changed in place, and the other half are moved."""
+
+    def seconds_for(count):
+        (folder / str(count)).mkdir()
+        repo = Repository(folder / str(count) / "repo")
+        halves = ("edited", "moved")
+        repo.commit({f"{halves[n % 2]}/{n // 200}/{n}.txt": f"{n}\n" for n in range(count)})
+        change = "find edited -type f | xargs sed -i s/^/x/; mkdir src; mv moved src/"
+        # So many files are more than a backup takes unasked, and so the command names them.
+        run_agent(repo, bash(f": *.txt; {change}", timeout=300), is_contest=False)
+        (script,) = repo.path.parent.glob("undo-*/undo.py")
+        command = [sys.executable, script]
+        took = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+        assert not repo.git("status", "--short")
+        return took
+
+    yield growth("Undo of 40,000 / 4,000 changed files", seconds_for(4000), seconds_for(40_000))
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         small, large = Repository(Path(folder, "small")), Repository(Path(folder, "large"))
@@ -223,6 +243,7 @@ def main():
         )
         met = [*start_up(small, large), *contest_turns(large, release), *memory(small)]
         met += [*backup(large, release), *large_file(Repository(Path(folder, "data")))]
+        met += undo_of_many(Path(folder))
         met += [*first_request(small), *long_issue(large), *failed_edit(small), *untracked(small)]
     return 0 if all(met) else 1
 

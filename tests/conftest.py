@@ -6,7 +6,7 @@ import time
 
 import pytest
 from hypothesis import settings
-from scripted import KEY, Server
+from scripted import KEY, Server, bash
 from support import ROOT, Repository, closed_port
 
 from agent import Client, solve
@@ -73,6 +73,18 @@ def attempt(server, repo, client):
         return solve(task, **{"workspace": repo.path, "client": client} | options)
 
     return attempt
+
+
+@pytest.fixture
+def script(tmp_path):
+    """A call that names no file, as `make` does."""
+
+    def script(text):
+        file = tmp_path / f"script-{len(list(tmp_path.iterdir()))}"
+        file.write_text(text)
+        return bash(f"bash {file}")
+
+    return script
 
 
 @pytest.fixture

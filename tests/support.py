@@ -55,9 +55,33 @@ def contents_of(folder):
     }
 
 
-def undo(result):
+def undo(result, flags=""):
     """Paste the run's undo into a shell."""
-    return subprocess.run(result.undo, shell=True, cwd="/", capture_output=True, text=True)
+    assert result.undo
+    command = f"{result.undo} {flags}"
+    return subprocess.run(command, shell=True, cwd="/", capture_output=True, text=True)
+
+
+def tree_of(folder):
+    """Each file, link and folder with its mode, but for what the undo has moved out."""
+    contents = contents_of(folder)
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*"))
+    return {
+        name: (contents.get(name), (folder / name).lstat().st_mode)
+        for name in names
+        if not name.startswith(".undone") and "__pycache__" not in name
+    }
+
+
+def moved_out(folder):
+    """The files that undos have moved out of this workspace."""
+    places = (folder / ".undone").glob("*-*")
+    return {name: data for place in places for name, data in contents_of(place).items()}
+
+
+def saving(repo, files, step):
+    """The user saves these files while the model thinks of this step."""
+    return lambda request: repo.write(files) or step
 
 
 def kept(notices, part):

@@ -9,7 +9,19 @@ from contextlib import closing, contextmanager
 
 import pytest
 from scripted import bash, edit, write
-from support import BREAK, BUGGY, FIX, STOP, contents_of, eventually, kept, run, undo
+from support import (
+    BREAK,
+    BUGGY,
+    FIX,
+    STOP,
+    contents_of,
+    eventually,
+    kept,
+    moved_out,
+    run,
+    saving,
+    undo,
+)
 
 SECRETS = [".env", "conf/.env", "conf/my notes.txt", "conf/[id].txt"]
 NOTEBOOK = "x = 1\nout: three hours of work\n"
@@ -22,23 +34,6 @@ def unlisted(request, repo):
     if request.param == "outside git":
         shutil.rmtree(repo.path / ".git")
     return repo
-
-
-@pytest.fixture
-def script(tmp_path):
-    """A call that names no file, as `make` does."""
-
-    def script(text):
-        file = tmp_path / f"script-{len(list(tmp_path.iterdir()))}"
-        file.write_text(text)
-        return bash(f"bash {file}")
-
-    return script
-
-
-def saving(repo, files, step):
-    """The user saves these files while the model thinks of this step."""
-    return lambda request: repo.write(files) or step
 
 
 def line_with(notices, name):
@@ -135,10 +130,10 @@ def test_what_the_run_has_taken_back_itself_is_no_change(unlisted, attempt, maki
     assert attempt(bash(making), FIX, bash(removing)).changed == ["calc.py"]
 
 
-def test_a_named_new_file_is_a_change_and_stays(unlisted, attempt):
+def test_a_named_new_file_is_a_change_and_moves_out(unlisted, attempt):
     result = attempt(FIX, bash("echo 1 > .env"), write(".env", "2"))
     assert result.changed == [".env", "calc.py"] and ".env" in undo(result).stdout
-    assert unlisted.read(".env") == "2"
+    assert moved_out(unlisted.path) == {".env": b"2"}
 
 
 # What is set aside
@@ -300,6 +295,8 @@ def test_an_old_log_is_not_put_beside_a_newer_database(repo, attempt):
         result = attempt(bash("rm app.db*"))
     run_app(repo, rows=7)
     assert undo(result).returncode == 1 and rows_in(repo.path) == 7
+    assert undo(result, "--force").returncode == 0 and rows_in(repo.path) == 3
+    assert rows_in(*repo.path.glob(".undone/*-*")) == 7
 
 
 def test_an_old_database_is_not_put_beside_a_newer_log(repo, attempt):
@@ -308,6 +305,30 @@ def test_an_old_database_is_not_put_beside_a_newer_log(repo, attempt):
     with running_app(repo, rows=7):
         assert result.changed == ["app.db"] and undo(result).returncode == 1
     assert rows_in(repo.path) == 7
+
+
+def test_force_moves_a_database_out_together_with_its_newer_log(repo, attempt):
+    run_app(repo, rows=3)
+    result = attempt(bash(sql("delete from orders")))
+    with running_app(repo, rows=7):
+        assert undo(result, "--force").returncode == 0
+        assert (rows_in(repo.path), rows_in(*repo.path.glob(".undone/*-*"))) == (3, 7)
+
+
+def test_force_spares_a_database_that_was_set_aside(repo, attempt, script):
+    run_app(repo, rows=3)
+    result = attempt(FIX, script(sql("insert into orders values (1)")))
+    repo.write({"calc.py": "# mine"})
+    done = undo(result, "--force")
+    assert (done.returncode, repo.read("calc.py"), rows_in(repo.path)) == (0, BUGGY, 4)
+    assert "aside/app.db" in done.stdout
+
+
+def test_a_databases_empty_log_is_not_taken_for_a_moved_empty_file(repo, attempt, script):
+    repo.commit({"__init__.py": ""})
+    run_app(repo, rows=3)
+    assert undo(attempt(script("rm __init__.py; touch app.db-wal"))).returncode == 0
+    assert (repo.path / "app.db-wal").exists()
 
 
 @pytest.fixture
@@ -386,8 +407,8 @@ def test_gits_files_take_none_of_the_room(repo, attempt, script):
 
 @pytest.fixture
 def small_disk(monkeypatch):
-    """Each group of files has room for 100 kB."""
-    usage = shutil.disk_usage("/")._replace(free=400_000)
+    """The first group of files has room for about 100 kB, and each later one for less."""
+    usage = shutil.disk_usage("/")._replace(free=440_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
 
 
@@ -395,17 +416,30 @@ def test_each_group_has_its_own_room_and_the_rest_is_named(
     repo, notices, attempt, script, small_disk
 ):
     repo.commit({".gitignore": "data/\n", "work": ""} | {f"lib/{n}": "1" for n in range(20)})
-    repo.write({"work": "x" * 90_000, "data/small": "1", "data/large": "x" * 95_000})
-    done = undo(attempt(script("rm -r work data")))
-    assert (len(repo.read("work")), repo.read("data/small")) == (90_000, "1")
-    assert done.returncode == 1 and "data/large" in done.stderr
+    repo.write({"work": "x" * 85_000, "data/small": "1", "data/large": "x" * 95_000})
+    result = attempt(script("rm -r work data"))
+    refused, forced = undo(result), undo(result, "--force")
+    assert refused.returncode == 1 and "data/large" in refused.stderr
+    assert forced.returncode == 0 and "data/large" in forced.stdout
+    assert (len(repo.read("work")), repo.read("data/small")) == (85_000, "1")
     assert any("data/large" in notice and "data/small" not in notice for notice in notices)
 
 
 @pytest.mark.parametrize("step", [bash("rm large"), bash("rm lar*"), edit("old", "new", "large")])
 def test_a_file_that_was_left_out_is_copied_when_a_call_names_it(repo, attempt, small_disk, step):
-    repo.write({"small": "1", "large": "old" + "x" * 95_000})
+    repo.write({"small": "x" * 30_000, "large": "old" + "x" * 75_000})
     assert undo(attempt(step)).returncode == 0 and repo.read("large").startswith("old")
+
+
+def test_all_copies_together_leave_half_of_the_disk(repo, tmp_path, attempt, small_disk):
+    def measure(request):
+        sizes.append(sum(map(len, contents_of(tmp_path / "tmp").values())))
+        return "DONE"
+
+    sizes = []
+    repo.write({f"data/{n}.csv": "x" * 20_000 for n in range(40)})
+    attempt(*(bash(f"head -{n} data/*.csv | wc") for n in range(10)), measure)
+    assert 100_000 < sizes[0] < 230_000  # The margin is for the git script.
 
 
 def test_a_later_copy_is_never_passed_off_as_the_original(repo, attempt, script, small_disk):
@@ -416,13 +450,14 @@ def test_a_later_copy_is_never_passed_off_as_the_original(repo, attempt, script,
 
 def test_a_failed_copy_stops_no_command_and_costs_only_its_own_file(server, repo):
     def fill_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-    repo.write({"large": "x" * 50_000})
+    repo.write({"large": "x" * 90_000})
     server.play(FIX, bash("rm large"))
     done = run("agent.py", "--task", "Go", cwd=repo.path, preexec_fn=fill_the_disk)
-    undone = subprocess.run(done.stderr.splitlines()[-1], shell=True, capture_output=True)
-    assert (done.returncode, undone.returncode) == (0, 1) and b"large" in undone.stderr
+    forced = f"{done.stderr.splitlines()[-1]} --force"
+    undone = subprocess.run(forced, shell=True, capture_output=True)
+    assert (done.returncode, undone.returncode) == (0, 0) and b"large" in undone.stdout
     assert repo.read("calc.py") == BUGGY and not (repo.path / "large").exists()
 
 

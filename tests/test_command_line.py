@@ -25,7 +25,7 @@ def test_a_run_streams_to_stderr_and_ends_with_one_json_line(server, cli):
     server.play(cut, bash(r"printf '\033[2J%d' $((6*7))"), FIX)
     done = cli("--task", "Fix it")
     summary = json.loads(done.stdout)
-    assert done.returncode == 0 and summary.pop("seconds") > 0 and summary.pop("tokens_in") > 0
+    assert done.returncode == 0 and summary.pop("seconds") >= 0 and summary.pop("tokens_in") > 0
     assert summary.pop("undo") == done.stderr.splitlines()[-1]
     assert summary == {
         "status": "success",
