@@ -45,13 +45,24 @@ import threading
 import time
 import unicodedata
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import IO, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import (
+    IO,
+    Any,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import httpx
 
@@ -62,6 +73,8 @@ MEMORY_LIMIT = 2048  # MiB
 MAX_OUTPUT = 16_000  # Every later turn pays again for the characters of a result.
 # The model is shown this in place of the API key. The random part keeps it out of honest text.
 KEY_MASK = f"HIDDEN_KEY_{os.urandom(4).hex()}"
+# This stands where a long text was cut. Its number tells the model from which line to read on.
+CLIP_MARK = "[... the text breaks off in line {}, and its middle is left out ...]"
 KEYS: set[str] = set()  # Each `Client` adds its key, so that whatever cuts a text can mask it.
 
 Json = dict[str, Any]
@@ -86,7 +99,9 @@ def clip(text: str, limit: int = MAX_OUTPUT) -> str:
     text = hide_keys(text)  # After the cut, a part of a key could no longer be recognised.
     if len(text) <= limit + 200:  # The margin keeps a clipped text from being clipped again.
         return text
-    return f"{text[: limit // 2]}\n[... the middle is left out ...]\n{text[-limit // 2 :]}"
+    head, tail = text[: limit // 2], text[-limit // 2 :]
+    mark = CLIP_MARK.format(head.count("\n") + 1)
+    return f"{head}\n{mark}\n{tail}"
 
 
 def as_text(content: str | list[Json]) -> str:
@@ -157,13 +172,12 @@ class Agent:
     tools: Sequence[Tool | Callable[..., object]] = ()
     system: str = ""
     review: Callable[[str], str] = lambda answer: ""  # An objection sends the answer back.
-    footer: Callable[[], str] = lambda: ""  # It runs after each call or objection, and adds to it.
+    footer: Callable[[], str] = lambda: ""  # What it returns is added to each result or note.
     max_turns: int = sys.maxsize
     messages: Messages = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        # A server may refuse the history without telling us why. Then we try these two in turn.
-        self._cures = itertools.cycle([self._withhold_newest_results, self._forget_old_turns])
+        self._refusals = 0  # how often the server has refused the history without telling us why
         if self.system and not self.messages:
             self._add("system", self.system)
 
@@ -195,8 +209,11 @@ class Agent:
             except TooLarge as refusal:
                 self._trim(question, refusal)
             except Refused as refusal:
-                cure = next(self._cures)
-                cure(question, refusal)
+                self._refusals += 1
+                if self._refusals % 2 == 1:  # There are two likely causes, which we try in turn.
+                    self._withhold_newest_results(refusal)
+                else:
+                    self._forget_old_turns(question, refusal)
         if reply.calls or not reply.is_broken:
             self._add(**reply.message)
         return reply
@@ -208,8 +225,7 @@ class Agent:
         try:
             if call.name not in tools:
                 raise ValueError(f"no tool {call.name!r}; the tools are {list(tools)}")
-            if KEY_MASK in str(call.arguments):  # In a file it would take the real key's place.
-                raise ValueError(f"not run: {KEY_MASK} only stands for a secret. Leave that alone.")
+            refuse_our_marks(str(call.arguments))
             output = tools[call.name].call(call.arguments)
         except Exception as error:  # Whatever a tool returns or raises is text for the model.
             self.client.on_event("fault", "call")
@@ -234,7 +250,7 @@ class Agent:
         self.client.on_event("fault", "context")
         self.client.on_event("notice", f"{refusal}. Shortened the history.")
 
-    def _withhold_newest_results(self, question: Json, refusal: Refused) -> None:
+    def _withhold_newest_results(self, refusal: Refused) -> None:
         """A content filter may object to them, since they alone were never accepted."""
         self.client.on_event("notice", f"{refusal}. Trying without the newest results.")
         for message in turns_of(self.messages)[-1]:
@@ -294,6 +310,14 @@ class Progress:
         return f"No answer in {self.max_turns} turns." if self.turns >= self.max_turns else ""
 
 
+def refuse_our_marks(arguments: str) -> None:
+    """In a file, either of our marks would take the place of what it stands for."""
+    if KEY_MASK in arguments:
+        raise ValueError(f"not run: {KEY_MASK} only stands for a secret. Leave that alone.")
+    if re.search(r"\d+".join(map(re.escape, CLIP_MARK.split("{}"))), arguments):
+        raise ValueError("not run: you were shown this text without its middle. Change only parts.")
+
+
 def note_on_broken(reply: Reply) -> str:
     """A broken reply without a call is not kept in the history, so the note carries its thought."""
     thought = reply.reasoning + reply.text
@@ -326,10 +350,7 @@ def trim(messages: Messages, question: Json | str | None = None) -> Messages:
 
     The question is the last user message. A loop that adds notes in that role passes the real one.
     """
-    from_user = [message for message in messages if message["role"] == "user"]
-    named = [message for message in from_user if question in (message, message["content"])]
-    candidates = named or from_user
-    questions = from_user[:1] + candidates[-1:]  # These are the task and the latest question.
+    questions = questions_to_keep(messages, question)
     opening, *turns = turns_of(messages)
     kept = without_old_turns(turns, questions)
     if kept != turns:
@@ -341,6 +362,18 @@ def trim(messages: Messages, question: Json | str | None = None) -> Messages:
         if shorter != rest:
             return opening + shorter
     raise TooLarge(NOTHING_TO_TRIM)
+
+
+def questions_to_keep(messages: Messages, question: Json | str | None) -> Messages:
+    from_user = [message for message in messages if message["role"] == "user"]
+    if not from_user:
+        return []
+    task = from_user[0]
+    latest = from_user[-1]
+    for message in from_user:
+        if question in (message, message["content"]):
+            latest = message
+    return [task, latest]
 
 
 def turns_of(messages: Messages) -> list[Messages]:
@@ -386,8 +419,8 @@ def texts_of(message: Json) -> Iterator[tuple[str, str]]:
 
 # ==== Client ======================================================================================
 # The streaming client: messages go in, and one valid reply comes out. Servers stall, refuse and
-# break off, each in its own words, so a failure is simply tried again. `_meaning_of` knows the
-# exceptions, and `_recover` acts on them:
+# break off, each in its own words, so a failure is simply tried again. `Client` only sends.
+# `Recovery` judges each failure, and knows these exceptions:
 #
 #   too large         `TooLarge` is raised, for the caller to trim the history.
 #   wrong set-up      The key, the URL or the model is wrong. `AgentError` is raised, with advice.
@@ -446,6 +479,19 @@ class Failure(Exception):
     retry_after: float = 0  # the seconds that the server asks us to wait
 
 
+@dataclass
+class Tries:
+    """What has gone wrong so far in asking for one reply."""
+
+    started: float
+    failures: list[Failure] = field(default_factory=list)
+    on_trial: list[str] = field(default_factory=list)  # the fields that we now try to do without
+    drops_in_a_row: int = 0  # the latest failures that were dropped streams
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
 @dataclass(eq=False, repr=False)  # A generated repr would show the key.
 class Client:
     """A streaming Chat Completions client."""
@@ -464,13 +510,8 @@ class Client:
         self.is_local = bool(re.match(LOCAL_URL, self.base_url.strip()))  # It is on this machine.
         self.http = connect(self.base_url.strip(), self.api_key, self.is_local)
         self.usage: Counter[str] = Counter()
-        self.complaint = ""  # what the server said of its last failure, until it replies again
-        # The rest is what we learn about the server as we go.
-        self._accepted: set[str] = set()  # the names of the fields that it has taken or sent
-        self._unwanted: list[str] = []  # those of the fields that we leave out for good
-        self._allowed_silence = self.patience * SILENCE_SHARE
-        self._context = 0  # the tokens that it holds, if it has told us
-        self._took_dropped_reply = False  # whether our last reply came from a dropped stream
+        self.recovery = Recovery(self)
+        self._context = 0  # the tokens that the server holds, if it has told us
 
     @classmethod
     def from_env(cls, base_url: str = "", model: str = "", **options: Any) -> Client:
@@ -481,63 +522,53 @@ class Client:
             raise AgentError(f"Set {missing}.")
         return cls(base_url, model, os.getenv("OPENAI_API_KEY", ""), **options)
 
+    @staticmethod
+    def hide_key(text: str) -> str:
+        """The text with a mask in the place of the API key."""
+        return hide_keys(text)
+
     def complete(
         self, messages: Messages, tools: Sequence[Tool | Json] = (), **options: Any
     ) -> Reply:
-        """Ask until a reply arrives. A tool is a `Tool`, or the API's usual dict.
-
-        A field that the server may be refusing is left out on trial. Then, if the server
-          - still finds the request invalid, one more field joins it;
-          - fails in another way, they all come back;
-          - replies, the last one stays out for good. The others come back, as they did not help.
-        """
-        started = time.monotonic()
-        failures: list[Failure] = []
-        on_trial: list[str] = []
+        """Ask until a reply arrives. A tool is a `Tool`, or the API's usual dict."""
+        tries = Tries(started=time.monotonic())
         if tools:
             options["tools"] = [as_tool_dict(tool) for tool in tools]
         while True:
-            request = self._request(messages, options, self._unwanted + on_trial, len(failures))
+            request = self._request(messages, options, tries)
             try:
-                reply = self._send(request, failures)
+                reply = self._send(request)
+                self.recovery.accept(reply, request, tries)
                 break
             except Failure as failure:
-                failure.words = " ".join(self.hide_key(failure.words).split())[:500].rstrip(".")
-                failures.append(failure)
-                suspect = self._recover(failures, request, age=time.monotonic() - started)
-                on_trial = [*on_trial, suspect] if suspect else []
+                self.recovery.recover(failure, request, tries)
 
-        self._unwanted += on_trial[-1:]
-        self._accepted.update(fields_of(request), reply.message)
-        self.complaint = ""
         if reply.is_from_ollama and not self.usage["turns"]:
             self._fit_ollama()
         self.usage.update(reply.usage, turns=1, cut_replies=reply.cut)
-        seconds = time.monotonic() - started
-        self.on_event("reply", reply.usage | {"seconds": seconds, "cut": reply.cut})
+        self.on_event("reply", reply.usage | {"seconds": tries.seconds(), "cut": reply.cut})
         if not (reply.text or reply.reasoning or reply.calls):
             time.sleep(self.patience * BLANK_SHARE)
         return reply
 
-    # This offers the head's `hide_keys` as `client.hide_key(text)`.
-    hide_key = staticmethod(hide_keys)
-
-    def _request(self, messages: Messages, extra: Json, left_out: list[str], tries: int) -> Json:
+    def _request(self, messages: Messages, extra: Json, tries: Tries) -> Json:
+        left_out = self.recovery.unwanted + tries.on_trial
+        server_thinks = not self.recovery.accepted.isdisjoint(REASONING_NAMES)
         history = []
         for message in messages:
             # A server that thinks wants its reasoning back in every reply, even if that is empty.
             # A proxy may send one name and read the other, so it goes back under both.
-            if message["role"] == "assistant" and self._accepted.intersection(REASONING_NAMES):
+            if message["role"] == "assistant" and server_thinks:
                 message = message | dict.fromkeys(REASONING_NAMES, reasoning_in(message))
             # Not every server takes a null for the content.
             history.append(without(left_out, message) | {"content": message.get("content") or ""})
         # The same prompt can make a model write the same call that crashes its server, so vary it.
-        if tries > 1 and isinstance(history[-1]["content"], str):
-            history[-1]["content"] += f"\n[Try {tries + 1}.]"
+        if len(tries.failures) > 1 and isinstance(history[-1]["content"], str):
+            history[-1]["content"] += f"\n[Try {len(tries.failures) + 1}.]"
         request = {"model": self.model, "messages": history, "stream": True}
         return without(left_out, request | self.options | extra)
 
-    def _send(self, request: Json, failures: list[Failure]) -> Reply:
+    def _send(self, request: Json) -> Reply:
         """Make one try, and show the reply as it comes."""
         deltas = []
         for delta in self._stream(request):
@@ -547,23 +578,14 @@ class Client:
             if text := delta.get("content"):
                 self.on_event("text", text)
         with errors_as_failures():
-            reply = assemble(deltas, request)
-        # Ollama also drops the stream when the output limit falls inside a call, and then only a
-        # note makes the model write less. So the third drop in a row passes as a cut reply. The
-        # next reply must be a real one, or an outage would use up the loop's idle turns.
-        is_third_drop = [failure.words for failure in failures[-2:]] == [DROPPED, DROPPED]
-        may_pass = is_third_drop and not self._took_dropped_reply
-        if reply.is_dropped and not may_pass:
-            raise Failure(DROPPED)
-        self._took_dropped_reply = reply.is_dropped
-        return reply
+            return assemble(deltas, request)
 
     def _stream(self, request: Json) -> Iterator[Json]:
         """Yield the reply's pieces. What the caller raises between them is not the server's."""
         body = json.dumps(request, ensure_ascii=False).encode(errors="replace")
         if len(body) > MAX_BODY or (self._context and guess_tokens(body) > self._context):
             raise TooLarge("The request is more than the server holds")
-        timeout = httpx.Timeout(self._allowed_silence, connect=5)
+        timeout = httpx.Timeout(self.recovery.allowed_silence, connect=5)
         post = self.http.stream("POST", "chat/completions", content=body, timeout=timeout)
         with errors_as_failures(), post as response:
             if not response.is_success:
@@ -573,84 +595,9 @@ class Client:
             for delta in deltas_in(chunks_of(response)):
                 if any(delta.get(name) for name in (*GROWING_TEXTS, *GROWING_LISTS)):
                     last_progress = time.monotonic()
-                elif time.monotonic() - last_progress > self._allowed_silence:
+                elif time.monotonic() - last_progress > self.recovery.allowed_silence:
                     raise Failure("The server sends only keep-alives", STALLED)
                 yield delta
-
-    def _meaning_of(self, failures: list[Failure], request: Json, age: float) -> str:
-        """What the newest failure means, in the words of the table above, or else "passing"."""
-        status, words = failures[-1].status, failures[-1].words
-        is_start = not self.usage["turns"]
-        # Any failure may be a stray one, so it takes a second one to be believed.
-        times = sum(earlier.status == status for earlier in failures)
-
-        overflow_words = OVER_ALLOWANCE_WORDS if status == 429 else OVERFLOW_WORDS
-        if status == 413 or (times > 1 and re.search(overflow_words, words)):
-            return "too large"
-
-        has_refused_twice = status != 0 and times > 1
-        if self._advice_on(words) and (status == 401 or has_refused_twice):
-            return "wrong set-up"
-
-        is_invalid = times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words))
-        if is_invalid and self._suspect(request, words):
-            return "wrong field"
-        if is_invalid and age > self.patience * INVALID_SHARE:
-            if any(message["role"] == "assistant" for message in request["messages"]):
-                return "wrong history"
-            if is_start:
-                return "wrong set-up"
-
-        # A server that has never answered gets less of our patience, unless it is merely busy.
-        is_busy = (status in (STALLED, 429) or status > 500) and not re.search(SPENT_WORDS, words)
-        is_hopeless = is_start and not is_busy and times > 2
-        patience = self.patience * FIRST_REPLY_SHARE if is_hopeless else self.patience
-        return "out of patience" if age > patience else "passing"
-
-    def _recover(self, failures: list[Failure], request: Json, age: float) -> str:
-        """Raise, or return when it is time to try again, with a field to leave out, if any."""
-        words = failures[-1].words
-        self.complaint = f"{words}. {self._advice_on(words)}".strip()
-        self.on_event("fault", "server")
-        match self._meaning_of(failures, request, age):
-            case "too large":
-                raise TooLarge(words)
-            case "wrong set-up":
-                raise AgentError(self.complaint)
-            case "wrong field":
-                suspect = self._suspect(request, words)
-                self.on_event("notice", f"{words}. Trying without {suspect}.")
-                return suspect
-            case "wrong history":
-                raise Refused(words)
-            case "out of patience":
-                raise AgentError(f"{self.complaint} Gave up after {age:.0f} s.")
-        self._wait_after(failures[-1], tries=len(failures))  # The failure may pass.
-        return ""
-
-    def _wait_after(self, failure: Failure, tries: int) -> None:
-        if failure.status == STALLED:  # The server may just be slow, and then it will be so again.
-            self._allowed_silence *= 2
-        backoff = 2 ** min(tries, 5) / 8  # It doubles from 0.25 s to 4 s.
-        longest_wait = max(self.patience * RETRY_SHARE, 5)
-        wait = min(max(backoff, failure.retry_after), longest_wait)
-        self.on_event("notice", f"{self.complaint} Retrying in {wait:.3g} s.")
-        time.sleep(wait)
-
-    def _suspect(self, request: Json, words: str) -> str:
-        """A field that was never accepted: one that the server names, else ours, else any."""
-        untried = fields_of(request) - self._accepted
-        named = sorted(name for name in untried if name in words)
-        ours = [name for name in [*REASONING_NAMES, *reversed(DEFAULT_OPTIONS)] if name in untried]
-        suspects = named or ours or sorted(untried)
-        return suspects[0] if suspects else ""
-
-    def _advice_on(self, words: str) -> str:
-        """Once the server has replied, the set-up is known to be right, and there is no advice."""
-        for sign, advice in ADVICE.items():
-            if re.search(sign, words) and not self.usage["turns"]:
-                return advice.format(model=self.model, url=self.http.base_url) + "."
-        return ""
 
     def _fit_ollama(self) -> None:
         """Ollama drops old messages in silence, the task first. So we send only what it holds."""
@@ -661,9 +608,119 @@ class Client:
             self._context = int(ours["context_length"])
         except Exception:  # Ollama's cloud has no such page, and no such limit.
             return
-        self._unwanted.append("reasoning_content")  # Ollama never reads this second copy.
+        self.recovery.unwanted.append("reasoning_content")  # Ollama never reads this second copy.
         if 0 < self._context < 16_000:
             self.on_event("notice", CONTEXT_NOTICE.format(self._context))
+
+
+class Recovery:
+    """Decides what a client's failure means, acts on it, and remembers what it has learnt.
+
+    A field that the server may be refusing is left out on trial. Then, if the server
+      - still finds the request invalid, one more field joins it;
+      - fails in another way, they all come back;
+      - replies, the last one stays out for good. The others come back, as they did not help.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.accepted: set[str] = set()  # the names of the fields that the server has taken or sent
+        self.unwanted: list[str] = []  # those of the fields that we leave out for good
+        self.allowed_silence = client.patience * SILENCE_SHARE
+        self.complaint = ""  # what the server said of its last failure, until it replies again
+        self._took_dropped_reply = False  # whether our last reply came from a dropped stream
+
+    @property
+    def _has_never_replied(self) -> bool:
+        return not self.client.usage["turns"]
+
+    def accept(self, reply: Reply, request: Json, tries: Tries) -> None:
+        """Learn from a reply, or raise `Failure` if its stream was dropped."""
+        # Ollama also drops the stream when the output limit falls inside a call, and then only a
+        # note makes the model write less. So the third drop in a row passes as a cut reply. The
+        # next reply must be a real one, or an outage would use up the loop's idle turns.
+        may_pass = tries.drops_in_a_row >= 2 and not self._took_dropped_reply
+        if reply.is_dropped and not may_pass:
+            raise Failure(DROPPED)
+        self._took_dropped_reply = reply.is_dropped
+        if tries.on_trial:
+            self.unwanted.append(tries.on_trial[-1])
+        self.accepted.update(fields_of(request), reply.message)
+        self.complaint = ""
+
+    def recover(self, failure: Failure, request: Json, tries: Tries) -> None:
+        """Raise, or return when it is time to try again. This is the table at the section's top."""
+        self._note(failure, tries)
+        status, words = failure.status, failure.words
+        # Any failure may be a stray one, so it takes a second one to be believed.
+        times = sum(earlier.status == status for earlier in tries.failures)
+
+        overflow_words = OVER_ALLOWANCE_WORDS if status == 429 else OVERFLOW_WORDS
+        if status == 413 or (times > 1 and re.search(overflow_words, words)):
+            raise TooLarge(words)
+
+        has_refused_twice = status != 0 and times > 1
+        if self._advice_on(words) and (status == 401 or has_refused_twice):
+            raise AgentError(self.complaint)
+
+        if times > 1 and (status in (400, 422) or re.search(TEMPLATE_WORDS, words)):
+            if suspect := self._suspect(request, words):
+                self.client.on_event("notice", f"{words}. Trying without {suspect}.")
+                tries.on_trial.append(suspect)
+                return
+            self._raise_if_surely_invalid(request, words, tries)
+
+        if tries.seconds() > self._patience_with(failure, times):
+            raise AgentError(f"{self.complaint} Gave up after {tries.seconds():.0f} s.")
+        tries.on_trial = []
+        self._wait_after(failure, tries)
+
+    def _note(self, failure: Failure, tries: Tries) -> None:
+        failure.words = " ".join(hide_keys(failure.words).split())[:500].rstrip(".")
+        tries.failures.append(failure)
+        tries.drops_in_a_row = tries.drops_in_a_row + 1 if failure.words == DROPPED else 0
+        self.complaint = f"{failure.words}. {self._advice_on(failure.words)}".strip()
+        self.client.on_event("fault", "server")
+
+    def _advice_on(self, words: str) -> str:
+        """Once the server has replied, the set-up is known to be right, and there is no advice."""
+        for sign, advice in ADVICE.items():
+            if self._has_never_replied and re.search(sign, words):
+                return advice.format(model=self.client.model, url=self.client.http.base_url) + "."
+        return ""
+
+    def _suspect(self, request: Json, words: str) -> str:
+        """A field that was never accepted: one that the server names, else ours, else any."""
+        untried = fields_of(request) - self.accepted
+        named = sorted(name for name in untried if name in words)
+        ours = [name for name in [*REASONING_NAMES, *reversed(DEFAULT_OPTIONS)] if name in untried]
+        suspects = named or ours or sorted(untried)
+        return suspects[0] if suspects else ""
+
+    def _raise_if_surely_invalid(self, request: Json, words: str, tries: Tries) -> None:
+        """No field is left to blame, so it must be the history or the set-up."""
+        if tries.seconds() <= self.client.patience * INVALID_SHARE:
+            return
+        if any(message["role"] == "assistant" for message in request["messages"]):
+            raise Refused(words)
+        if self._has_never_replied:
+            raise AgentError(self.complaint)
+
+    def _patience_with(self, failure: Failure, times: int) -> float:
+        """A server that has never answered gets less of our patience, unless it is merely busy."""
+        seems_busy = failure.status in (STALLED, 429) or failure.status > 500
+        is_busy = seems_busy and not re.search(SPENT_WORDS, failure.words)
+        is_hopeless = self._has_never_replied and not is_busy and times > 2
+        return self.client.patience * FIRST_REPLY_SHARE if is_hopeless else self.client.patience
+
+    def _wait_after(self, failure: Failure, tries: Tries) -> None:
+        if failure.status == STALLED:  # The server may just be slow, and then it will be so again.
+            self.allowed_silence *= 2
+        backoff = 2 ** min(len(tries.failures), 5) / 8  # It doubles from 0.25 s to 4 s.
+        longest_wait = max(self.client.patience * RETRY_SHARE, 5)
+        wait = min(max(backoff, failure.retry_after), longest_wait)
+        self.client.on_event("notice", f"{self.complaint} Retrying in {wait:.3g} s.")
+        time.sleep(wait)
 
 
 def as_tool_dict(tool: Tool | Json) -> Json:
@@ -704,7 +761,10 @@ def chunks_of(response: httpx.Response) -> Iterator[bytes]:
 
 
 def refusal_in(response: httpx.Response) -> Failure:
-    words = f"HTTP {response.status_code}: {response.read().decode(errors='replace')}"
+    body = response.read().decode(errors="replace")
+    if response.has_redirect_location:  # We do not follow it, since the key would go along.
+        body = f"The server redirects to {response.headers['Location']}"
+    words = f"HTTP {response.status_code}: {body}"
     wait = response.headers.get("Retry-After", "0")  # It is seconds or, seldom, a date.
     return Failure(words, response.status_code, int(wait) if wait.isdecimal() else 5)
 
@@ -825,18 +885,28 @@ def delta_of(data: bytes) -> Json:
 def merge(whole: Json, piece: Json) -> None:
     """Add a piece to the whole: texts grow, objects merge, and a list's item finds its place."""
     for name, new in piece.items():
+        if new is None:
+            continue
         old = whole.get(name)
         if new and name in GROWING_LISTS:
             for item in new:
                 merge(place_of(item, whole.setdefault(name, [])), item)
         elif old and isinstance(new, dict):
             merge(old, new)
+        elif name == "arguments" and is_sent_again(whole, piece):
+            whole[name] = new
         elif old and name in GROWING_TEXTS:
             whole[name] += new or ""
         elif name in MARKS and old not in (None, ""):
             continue  # A call keeps the id and the index that it started with.
-        elif new or (old is None and new is not None):  # An empty value overwrites nothing.
+        elif new or old is None:  # An empty value overwrites nothing.
             whole[name] = new
+
+
+def is_sent_again(old_function: Json, new_function: Json) -> bool:
+    """A proxy may send all of a call's arguments so far, in place of the next fragment."""
+    old, new = old_function.get("arguments") or "", new_function.get("arguments") or ""
+    return str(new).startswith(str(old))
 
 
 def place_of(item: Json, items: list[Json]) -> Json:
@@ -848,25 +918,34 @@ def place_of(item: Json, items: list[Json]) -> Json:
     marks = [(name, item[name]) for name in MARKS if item.get(name) not in (None, "")]
     function = item.get("function")
     if items and function and not function.get("name"):  # Only a name starts a call.
-        return call_continued_by(marks, items)
-    if not is_whole_call(item):
-        # An earlier item matches unless it differs in a mark that both of them have.
-        for earlier in reversed(items):
-            if all(earlier.get(name) in (None, mark) for name, mark in marks):
+        return call_continued_by(function, marks, items)
+    # An earlier item matches unless it differs in a mark that both of them have.
+    for earlier in reversed(items):
+        if all(earlier.get(name) in (None, mark) for name, mark in marks):
+            if not is_whole_call(item) or repeats(item, earlier):
                 return earlier
+            break
     items.append({})
     return items[-1]
 
 
-def call_continued_by(marks: list[tuple[str, Any]], calls: list[Json]) -> Json:
+def call_continued_by(fragment: Json, marks: list[tuple[str, Any]], calls: list[Json]) -> Json:
     """A fragment's index or id may change on the way, so the call that is most like it gets it."""
 
     def shared_marks(call: Json) -> int:
         return sum(call.get(name) == mark for name, mark in marks)
 
+    def may_go_on(call: Json) -> bool:
+        return not is_whole_call(call) or is_sent_again(call["function"], fragment)
+
     *earlier, newest = calls
-    unfinished = [call for call in reversed(earlier) if not is_whole_call(call)]
-    return max([newest, *unfinished], key=shared_marks)  # Of equals, `max` takes the first.
+    candidates = [newest, *filter(may_go_on, reversed(earlier))]
+    return max(candidates, key=shared_marks)  # Of equals, `max` takes the first.
+
+
+def repeats(call: Json, earlier: Json) -> bool:
+    new, old = call["function"], earlier.get("function", {})
+    return new["name"] == old.get("name") and is_sent_again(old, new)
 
 
 def is_whole_call(item: Json) -> bool:
@@ -1099,8 +1178,9 @@ class Shell:
         self.workspace = Path(workspace).resolve()
         self.scratch = Path(tempfile.mkdtemp(prefix="agent-")).resolve()  # the commands' $TMPDIR
         # This folder is for our own files. Its dot hides it from `rm -rf /tmp/*`.
-        self.private = Path(tempfile.mkdtemp(prefix=".agent-")).resolve()
+        self.private = Path(tempfile.mkdtemp(prefix=".agent-", dir=place_outside(self.workspace)))
         self.env = project_environment(self.workspace) | {"TMPDIR": str(self.scratch)}
+        self.time_outs = 0  # how many commands have run out of time
         self._shells: list[Process] = []
         self._memory_note = ""  # It waits here until a result can carry it to the model.
         self._closed = threading.Event()
@@ -1127,6 +1207,7 @@ class Shell:
             status = process.wait(timeout)
             ending = f"\n[exit status {status}]" if status else ""
         except subprocess.TimeoutExpired:
+            self.time_outs += 1
             ending = f"\n[killed: timed out after {timeout:.3g} s]"
         finally:
             if process.poll() is None:
@@ -1167,6 +1248,15 @@ class Shell:
                 self._memory_note = f"\n[killed a process: all share {limit} MiB of memory]"
                 if pids := processes_of(self._shells):
                     kill(max(pids, key=lambda pid: mib_of(pid, "smaps", "Pss")))
+
+
+def place_outside(workspace: Path) -> Path:
+    """A temporary folder that a `sed` over the whole workspace does not reach, if there is one."""
+    places = [Path(place).resolve() for place in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
+    for place in places:
+        if not place.is_relative_to(workspace) and os.access(place, os.W_OK):
+            return place
+    return places[0]
 
 
 def capture(pipe: IO[bytes], output: bytearray) -> None:
@@ -1220,11 +1310,14 @@ def processes_of(shells: list[Process]) -> list[int]:
     for name in filter(str.isdigit, names):
         with suppress(OSError):
             session_of[int(name)] = os.getsid(int(name))
-    # A session has the id of its shell. If that shell has ended and yet its id is alive, the
-    # system has given the id to a stranger, whom we must not kill.
-    strangers = {shell.pid for shell in shells if shell.returncode is not None} & set(session_of)
-    ours = {shell.pid for shell in shells} - strangers
-    return [pid for pid, session in session_of.items() if session in ours]
+    sessions = set()
+    for shell in shells:
+        # A session has the id of its shell. If that shell has ended and yet its id is alive, the
+        # system has given the id to a stranger, whom we must not kill.
+        is_a_strangers = shell.returncode is not None and shell.pid in session_of
+        if not is_a_strangers:
+            sessions.add(shell.pid)
+    return [pid for pid, session in session_of.items() if session in sessions]
 
 
 def project_environment(workspace: Path) -> dict[str, str]:
@@ -1237,8 +1330,11 @@ def project_environment(workspace: Path) -> dict[str, str]:
 
     # SWE-bench's images keep the project's Python in a conda environment named `testbed`.
     conda = Path(env.get("CONDA_EXE") or shutil.which("conda") or "/").resolve()
-    conda_roots = [conda.parent.parent, *Path("/opt").glob("*"), *Path.home().glob("*")]
-    for folder in [root / "envs/testbed/bin" for root in conda_roots] + [workspace / ".venv/bin"]:
+    conda_roots = [conda.parent.parent]
+    for folder in [*Path("/opt").glob("*"), *Path.home().glob("*")]:
+        if re.search("conda|forge|mamba", folder.name):  # On a Mac, ~/Desktop would raise a dialog.
+            conda_roots.append(folder)
+    for folder in [workspace / ".venv/bin", *(root / "envs/testbed/bin" for root in conda_roots)]:
         if os.path.isdir(folder):
             return env | {"PATH": f"{folder}:{env['PATH']}"}
     return env
@@ -1251,6 +1347,9 @@ def without_key(env: dict[str, str], key: str) -> dict[str, str]:
     return {name: value.replace(key, "") for name, value in env.items() if value.strip() != key}
 
 
+LINE_END = rb"(?:\r\n|(?<!\r)\n)"  # The second half of a CRLF is no line end of its own.
+
+
 @dataclass
 class Editor:
     """The tools `edit` and `write`. They work on bytes, so the rest of a file stays as it is.
@@ -1260,6 +1359,7 @@ class Editor:
 
     shell: Shell
     before_change: Callable[[Path], None] = lambda file: None  # An undo can take its copy here.
+    has_unread_save: Callable[[Path], bool] = lambda file: False  # `write` would erase it.
 
     def __post_init__(self) -> None:
         self.was_used = False  # A call that fails counts too.
@@ -1277,16 +1377,20 @@ class Editor:
         if not (new_string.isascii() or is_utf_8(data)):
             raise ValueError(f"{file_path} is not UTF-8. Add only ASCII, or edit it with a script")
 
-        old, new = encode_like(data, old_string), encode_like(data, new_string)
-        places = re.finditer(b"(?=%s)" % re.escape(old), data)  # A look-ahead finds overlaps too.
+        # The model cannot see line ends, so each of its own matches either kind.
+        old_lines = re.split(r"\r?\n", old_string)
+        old = LINE_END.join(re.escape(line.encode()) for line in old_lines)
+        places = re.finditer(b"(?=%s)" % old, data)  # A look-ahead finds overlaps too.
         lines = [data.count(b"\n", 0, place.start()) + 1 for place in itertools.islice(places, 20)]
         if not lines:
-            mismatch = explain_mismatch(hide_keys(data.decode(errors="replace")), old.decode())
+            text = hide_keys(data.decode(errors="replace")).replace("\r\n", "\n")
+            mismatch = explain_mismatch(text, "\n".join(old_lines))
             raise ValueError(f"old_string is not in {file_path}. {mismatch}")
         if len(lines) > 1 and not replace_all:
             raise ValueError(f"old_string is at lines {lines}; add context, or set replace_all")
+        new = encode_like(data, new_string)
         self.before_change(file)
-        save(file, data.replace(old, new))
+        save(file, re.sub(old, lambda place: new, data))
         return f"Edited {file_path} at lines {lines}."
 
     def write(self, file_path: str, content: str) -> str:
@@ -1307,9 +1411,11 @@ class Editor:
                 f"not written: that would drop most of {file_path}. To change a part, use edit. "
                 "To replace it on purpose, write a file in $TMPDIR, and copy it over with cp."
             )
+        self.before_change(file)
+        if self.has_unread_save(file):
+            raise ValueError(f"not written: {file_path} has changed meanwhile. Read it again.")
         if not file.exists():
             self._own_files.add(file)
-        self.before_change(file)
         save(file, data)
         return f"Wrote {file_path}."
 
@@ -1405,8 +1511,10 @@ READING_COMMANDS = (
 #   top         the repository's top folder or, outside git, the workspace
 #   common_dir  the .git folder that all of the repository's worktrees share
 #   private     a folder of our own
+#   temporary   the user's temporary folder
 #   reading     READING_COMMANDS as one pattern
 GIT_PREAMBLE = r"""
+export TMPDIR=$temporary  # Apple's git leaves a file there, which is not the model's.
 # Options before the command, such as `-C FOLDER`, decide which repository it means.
 while [[ $1 == -* ]]; do
   case $1 in
@@ -1436,6 +1544,9 @@ is_new_repository() { [[ $1 == init || $1 == clone ]] && ! holds_old_files "$fol
 if [[ $# == 0 ]] || ! is_protected || is_new_repository "$1"; then
   git "$@"; exit
 fi
+if [[ $1 == mv || $1 == rm ]]; then
+  refuse "git $1 is refused here. To move or delete a file, use plain mv or rm."
+fi
 """
 READ_ONLY_RULE = r"""
 [[ $* =~ $reading ]] || refuse "Here git only reads. To change or undo something, edit the file."
@@ -1447,6 +1558,9 @@ cp -p "$git_dir/index" "$GIT_INDEX_FILE" 2>/dev/null
 git -c core.splitIndex=false "$@"
 """
 
+PARTLY_GUARDED = """No program may run from {}, so git is guarded only where bash itself calls it, \
+and not behind xargs, make or Python. To guard it everywhere, set TMPDIR to another folder."""
+
 # The user's settings stay in force for our own calls, so line ends and filters work, but for these.
 OWN_GIT_SETTINGS = (
     "core.hooksPath=/dev/null",  # The user's hooks are for the user's own work.
@@ -1455,8 +1569,11 @@ OWN_GIT_SETTINGS = (
 )
 
 
-def protect_git(shell: Shell) -> None:
-    """Let the shell's commands only read the workspace's repository, and any above or below it."""
+def protect_git(shell: Shell) -> str:
+    """Let the shell's commands only read the workspace's repository, and any above or below it.
+
+    Return a warning for the user if this machine lets us guard it only in part.
+    """
     # If a commit hook has started us, this variable names the user's index. With it, `git add` in
     # any other repository would write there.
     shell.env.pop("GIT_INDEX_FILE", None)
@@ -1469,14 +1586,24 @@ def protect_git(shell: Shell) -> None:
         shell.env["GIT_CONFIG_SYSTEM"] = str(config)
         install_git(shell, READ_ONLY_RULE)
         shell.env["PATH"] = f"{shell.private}:{shell.env['PATH']}"
+        return write_start_up(shell)
+    return ""
 
-        # A login shell sets PATH anew, but afterwards it reads the file that BASH_ENV names.
-        start_up = shell.private / "start-up"
-        our_path = shlex.quote(shell.env["PATH"])
-        users_start_up = shlex.quote(shell.env.get("BASH_ENV") or os.devnull)
-        script = f"shopt -q login_shell && PATH={our_path}:$PATH\n. {users_start_up}"
-        start_up.write_bytes(os.fsencode(script))
-        shell.env["BASH_ENV"] = str(start_up)
+
+def write_start_up(shell: Shell) -> str:
+    """Every bash reads the file that BASH_ENV names, before it runs its command."""
+    start_up, git = shell.private / "start-up", shell.private / "git"
+    lines = [
+        f"shopt -q login_shell && PATH={shlex.quote(shell.env['PATH'])}:$PATH",  # It resets PATH.
+        f". {shlex.quote(shell.env.get('BASH_ENV') or os.devnull)}",  # This is the user's own file.
+    ]
+    # Where no program may run from our folder, bash would pass over the script in silence.
+    may_run = os.access(git, os.X_OK)
+    if not may_run:
+        lines.append(f'git() {{ bash {shlex.quote(str(git))} "$@"; }}')
+    start_up.write_bytes(os.fsencode("\n".join(lines)))
+    shell.env["BASH_ENV"] = str(start_up)
+    return "" if may_run else PARTLY_GUARDED.format(shell.private.parent)
 
 
 def install_git(shell: Shell, rule: str) -> None:
@@ -1489,6 +1616,7 @@ def install_git(shell: Shell, rule: str) -> None:
         "top": top,
         "common_dir": common_dir,
         "private": shell.private,
+        "temporary": tempfile.gettempdir(),
         "reading": f"^({'|'.join(READING_COMMANDS)})$",
     }
     settings = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in variables.items())
@@ -1509,7 +1637,8 @@ def run_program(shell: Shell, command: list[Any], stdin: bytes, variables: Json)
     done = subprocess.run(
         command,
         cwd=shell.workspace,
-        env=shell.env | variables,
+        # Apple's git and Python leave a file in $TMPDIR, so they do not get the model's.
+        env=shell.env | {"TMPDIR": tempfile.gettempdir()} | variables,
         input=stdin,
         capture_output=True,
         start_new_session=True,  # A second Ctrl-C must not kill it during the clean-up.
@@ -1608,7 +1737,7 @@ class Watch:
         self.folder_modes: dict[str, int] = {}
 
     def scan(self) -> None:
-        self.tree = Tree(self.shell.workspace)
+        self.tree.forget()
         if not self.folder_modes:  # No folder has been walked yet.
             self._ask_git()  # Git's files need no room in the walk, so we must know them first.
         self.folder_modes = {}
@@ -1618,7 +1747,8 @@ class Watch:
         found |= self.listed - self.names
         self.names |= self.tracked | {name for name in found if not name.startswith(self._skipped)}
         # A folder that is too large would take too long to list again.
-        present = (it for it in self.names if it.startswith(self.too_large) or self.tree.has(it))
+        present = [it for it in self.names if it.startswith(self.too_large) or self.tree.has(it)]
+        self.tree.forget()  # In a large workspace, the stamps need its memory.
         self.stamps = {name: stamp for name in present if (stamp := stamp_of(self.tree.top + name))}
 
     def git_names(self, *kinds: str) -> set[str]:
@@ -1708,19 +1838,34 @@ class Backup:
         self._stamps: dict[str, Stamp] = {}
         self._folder_modes: dict[str, int] = {}
         self._to_copy: set[str] = set()  # the files that the user has saved since the last call
+        self._unread: set[str] = set()  # those that have changed since a command last named them
         self._call: Words | None = None  # the call that has run since the last scan, if any
         self._has_begun = self._has_job = False
 
     # Before a call
 
-    def before_edit(self, file: Path) -> None:
-        if file.is_relative_to(self.workspace):  # The editor's file is watched, even in a venv.
-            name = Tree(self.workspace).spelling_of(str(file.relative_to(self.workspace)))
-            self.watch.names.add(name)
-            file = self.workspace / name
-        self.before_call(file.name)
+    def before_command(self, command: str) -> None:
+        words = Words(command)
+        self._before_call(words)
+        self._unread = {name for name in self._unread if not words.mention(name)}
 
-    def before_call(self, command: str) -> None:
+    def before_edit(self, file: Path) -> None:
+        name = self._name_of(file)
+        if file.is_relative_to(self.workspace):  # The editor's file is watched, even in a venv.
+            self.watch.names.add(name)
+        self._before_call(Words(os.path.basename(name)))
+
+    def has_unread_save(self, file: Path) -> bool:
+        """It is true only once for each save, since the model may know better."""
+        name = self._name_of(file)
+        is_unread = name in self._unread
+        self._unread.discard(name)
+        return is_unread
+
+    def _name_of(self, file: Path) -> str:
+        return Tree(self.workspace).spelling_of(os.path.relpath(file, self.workspace))
+
+    def _before_call(self, words: Words) -> None:
         """Copy what the user has saved since the last call. Before the first, that is all files."""
         self._has_begun = True
         self.update()
@@ -1730,7 +1875,6 @@ class Backup:
             committed = (files & self.watch.tracked) - uncommitted
             for group in (uncommitted, committed, files - uncommitted - committed):
                 self._copy(group, MAX_COPIED)
-        words = Words(command)
         left_out = self._stamps.keys() - self.originals.keys() - self.changes.keys()
         self._copy(filter(words.mention, left_out), MAX_NAMED)
         self._to_copy, self._call = set(), words
@@ -1767,7 +1911,7 @@ class Backup:
             if f"{name}/".startswith(self._own):
                 continue
             if self._call:
-                self._note_change_by(self._call, name)
+                self._note_change_by(self._call, name, companions=len(names) - 1)
             else:
                 self._note_change_between_calls(name)
         if self._call:
@@ -1777,10 +1921,15 @@ class Backup:
         self._call, self._has_job = None, has_job
         self.latest = {name: stamps.get(name) for name in self.changes if self._is_in_patch(name)}
 
-    def _note_change_by(self, call: Words, name: str) -> None:
+    def _note_change_by(self, call: Words, name: str, companions: int) -> None:
         change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
+        last_state = change.state or self._original_state(name)
         change.state = self._state_of(name)
-        change.is_named |= call.mention(name)
+        if call.mention(name):
+            change.is_named = True
+        elif last_state and last_state != change.state:
+            self._unread.add(name)  # The user may have saved it while the call ran.
+        change.companions = min(change.companions, companions)
         is_deleted = not change.state
         change.is_models_work = is_deleted or self._looks_like_models_work(name, change)
         if self._is_as_before(name, change.state):
@@ -1800,6 +1949,8 @@ class Backup:
             if self._is_as_before(name, self._state_of(name)):
                 del self.changes[name]
         self._to_copy.add(name)
+        if (stamp := self.watch.stamps.get(name)) and stamp.ctime > self.started:
+            self._unread.add(name)
         if outdated := self._copies_for(name).pop(name, None):
             self.copies.drop(outdated)
 
@@ -1862,13 +2013,24 @@ class Backup:
         return contents_of(Path(self.originals[name].path)) if name in self.originals else None
 
     def files_to_check(self) -> list[str]:
-        """The patch less its deleted files. Git's come first, or built ones could push them out."""
-        return sorted(filter(self.latest.get, self.files()), key=self.watch.is_ignored)
+        """The patch less its deleted files. A formatter's or a build's many files come last."""
+
+        def rank(name: str) -> tuple[bool, int, bool, bool]:
+            change = self.changes[name]
+            return (
+                not change.is_named,
+                change.companions,
+                change.is_new,
+                self.watch.is_ignored(name),
+            )
+
+        return sorted(filter(self.latest.get, self.files()), key=rank)
 
 
 class Copy(NamedTuple):
     path: str
-    stamp: Stamp  # the stamp that the file had when it was copied
+    size: int
+    had_hard_links: bool  # whether the file had other names when it was copied
 
 
 class Copies:
@@ -1897,13 +2059,13 @@ class Copies:
                 copy_file(file, path)
                 if stamp and stamp == stamp_of(file):
                     self._used += max(stamp.size, MIN_SIZE)
-                    return Copy(path, stamp)
+                    return Copy(path, stamp.size, stamp.names > 1)
             with suppress(OSError):
                 os.unlink(path)  # If it is a link, the next try would write through it.
         return None
 
     def drop(self, copy: Copy) -> None:
-        self._used -= max(copy.stamp.size, MIN_SIZE)
+        self._used -= max(copy.size, MIN_SIZE)
         with suppress(OSError):
             os.unlink(copy.path)
 
@@ -1939,7 +2101,7 @@ def stamp_of(path: str | Path) -> Stamp | None:
 
 def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
     """The names that have come, gone, or got another value."""
-    return {name for name, _ in old.items() ^ new.items()}
+    return {name for name in old if old[name] != new.get(name)} | (new.keys() - old.keys())
 
 
 def is_binary(path: str | Path) -> bool:
@@ -1996,7 +2158,7 @@ class UndoFolder:
         self._keep_new_versions()
         return shlex.join([sys.executable, str(self.path / "undo.py")])
 
-    def remarks(self) -> dict[str, Iterable[str]]:
+    def remarks(self) -> dict[str, Collection[str]]:
         """What the user must know beyond the patch, as files under a heading."""
         backup, copied = self.backup, self.backup.originals.keys()
         new = {name for name, change in self.changes.items() if change.is_new}
@@ -2034,8 +2196,8 @@ class UndoFolder:
         new_sizes = {self.stamps[name].size for name in new}
         copies = [copy for name, copy in self.backup.originals.items() if name in self.old]
         # Only files of the same size need to be read.
-        known = {contents(copy.path) for copy in copies if copy.stamp.size in new_sizes}
-        old_sizes = {copy.stamp.size for copy in copies}
+        known = {contents(copy.path) for copy in copies if copy.size in new_sizes}
+        old_sizes = {copy.size for copy in copies}
         candidates = [name for name in new if self.stamps[name].size in old_sizes]
         return {name for name in candidates if contents(self.backup.workspace / name) in known}
 
@@ -2053,9 +2215,9 @@ class UndoFolder:
         copy, stamp = self.backup.originals.get(name), self.stamps.get(name)
         if name in self.backup.watch.tracked or not (copy and stamp):
             return False
-        size = min(copy.stamp.size, MAX_SMALL)
+        size = min(copy.size, MAX_SMALL)
         begins_alike = head_of(copy.path, size) == head_of(self.backup.workspace / name, size)
-        return begins_alike and stamp.size > copy.stamp.size
+        return begins_alike and stamp.size > copy.size
 
     # Filling the folder
 
@@ -2078,7 +2240,7 @@ class UndoFolder:
             ours, place = Path(copy.path).name, "before" if name in self.old else "aside"
             is_renamed = self._put(os.rename, self.path / ours, f"{place}/{name}")
             self.changes[name].old_version = f"{place}/{name}" if is_renamed else ours
-            self.changes[name].had_hard_links = copy.stamp.names > 1
+            self.changes[name].had_hard_links = copy.had_hard_links
 
     def _write_script(self, folders: dict[str, tuple[int, int]]) -> None:
         if not UNDO_CODE:
@@ -2090,7 +2252,7 @@ class UndoFolder:
             "too_large": self.backup.watch.too_large,
         }
         (self.path / "plan.json").write_text(json.dumps(plan))
-        script = f"{UNDO_IMPORTS}\n{UNDO_CODE[1]}\nsys.exit(undo_from_command_line())\n"
+        script = f"{UNDO_IMPORTS}\n{UNDO_CODE}\nsys.exit(undo_from_command_line())\n"
         (self.path / "undo.py").write_text(script, encoding="utf-8")
 
     def _keep_new_versions(self) -> None:
@@ -2152,6 +2314,7 @@ class Change:
     is_new: bool
     state: str = ""  # as the last call left it
     is_named: bool = False  # whether a call that changed it also named it
+    companions: int = sys.maxsize  # the fewest other files that a call has changed along with it
     is_shared: bool = False  # whether it has changed between calls too
     is_models_work: bool = False
     # The rest is filled in when the run ends.
@@ -2230,6 +2393,10 @@ class Tree:
         self.top = f"{workspace}/"
         self._entries: dict[str, dict[str, bool]] = {}
         self._spellings: dict[str, dict[str, str]] = {}
+
+    def forget(self) -> None:
+        """Each folder is listed only once, until this is called."""
+        self._entries, self._spellings = {}, {}
 
     def entries(self, folder: str) -> dict[str, bool]:
         """The names in a folder, and whether each is a folder itself. The top folder is ""."""
@@ -2559,19 +2726,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 """
-# The code is read now, since the model may edit this very file. `linecache` gives the source of
-# whatever holds these lines, be it agent.py, another program or a notebook's cell.
-UNDO_CODE = re.search(
-    r"(?ms)^# -+ undo\.py begins -+\n(.*?)^# -+ undo\.py ends",
-    "".join(linecache.getlines(state_of.__code__.co_filename, globals())),
-)
+
+
+def read_undo_code() -> str:
+    """`linecache` finds the source of whatever holds these lines, be it a file or a notebook."""
+    lines = linecache.getlines(read_undo_code.__code__.co_filename, globals())
+    found = re.search(r"(?ms)^# -+ undo\.py begins -+\n(.*?)^# -+ undo\.py ends", "".join(lines))
+    return found[1] if found else ""
+
+
+UNDO_CODE = read_undo_code()  # It is read now, since the model may edit this very file.
 
 
 # ==== Solve =======================================================================================
-# This makes the loop a coding agent. A short prompt says what is wanted, a footer under each result
+# This makes the loop a coding agent. A short prompt says what is wanted, a footer under each turn
 # keeps the model to the clock, and an answer stands only if the patch passes its checks. However
-# the run ends, it leaves through one clean-up that nothing interrupts. This section needs all those
-# above. It runs without Contest, from which it picks the job and the patch for `--source-only`.
+# the run ends, it leaves through one clean-up that nothing interrupts. `Job` is what every run has,
+# and `EverydayJob` adds the backup and the undo. This section needs all those above. It runs
+# without Contest, from which it picks the job and the patch for `--source-only`.
 
 SYSTEM_PROMPT = "You are a software engineer. You act only by calling tools."
 TASK_PROMPT = """Resolve this issue in the repository, which is the current folder. Fix the root \
@@ -2582,10 +2754,14 @@ fail already or encode the bug. End with a short summary and a last line DONE.""
 NOT_DONE_NOTE = "No tool was called. To act, send the call alone. If all is finished, reply DONE."
 NO_CHANGE_NOTE = """No file has changed. If the issue needs a change, make it with the edit tool. \
 If it needs none, reply DONE."""
+SHORT_TIMEOUT_NOTE = "\n[It got so little time because an earlier call of this reply timed out.]"
 DONE = r"(?im)^[*`# ]*DONE[*`.! ]*\Z"  # It is the last line, perhaps dressed up as **DONE**.
 
 MAX_ATTEMPTS = 3  # This many answers may fail the checks.
 MAX_SHOWN = 2_000  # A file of fewer characters is cheaper to show than to ask for.
+SHORT_TIMEOUT = 10  # After a time-out, the reply's other commands get this many seconds.
+MAX_LISTED = 30  # The user is shown this many files under one heading.
+SOURCE_ENDINGS = (".py", ".ipynb")  # Only these files are checked for syntax errors.
 MAX_COMPILED = 100  # A fix changes a handful of files, and each takes a process to compile.
 COMPILE = """import sys; sys.tracebacklimit = 0
 compile(sys.stdin.buffer.read(), sys.argv[1], "exec")"""
@@ -2613,24 +2789,21 @@ def solve(
     clock = Clock(time_limit)
     with clock.catching_signals(), closing(Shell(workspace, memory_limit)) as shell:
         client.on_event("notice", f"{RUN_ID}: {task_file or 'a task'} in {shell.workspace}")
-        job_class, patch_class = (ContestJob, Snapshots) if source_only else (Job, Backup)
-        patch = patch_class(shell, own_names(shell, ignore))
-        job = job_class(client, patch, clock, check, max_attempts)
+        own = own_names(shell, ignore)
+        job: Job
+        if source_only:
+            job = ContestJob(client, Snapshots(shell, own), clock, check, max_attempts)
+        else:
+            job = EverydayJob(client, Backup(shell, own), clock, check, max_attempts)
         result = job.work(task)
         shell.kill_all()  # No command may still be writing during the last look at the files.
         try:
             job.hand_in(result)
         except OSError as error:
-            client.on_event("notice", f"The clean-up stopped early: {error}")
-        result.changed = patch.files()
-
-    is_finished = result.status == "success"
-    has_outcome = bool(result.changed) if job.is_in_git else is_finished
-    # A patch is worth having even if the time ran out, unless it has failed one of the checks.
-    passes_checks = not job.syntax_errors and (is_finished or not check)
-    result.ok = has_outcome and passes_checks and not job.server_failed
-    for line in closing_lines(result, job):
-        client.on_event("notice", line)
+            job.tell_user(f"The clean-up stopped early: {error}")
+        result.changed = job.patch.files()
+    result.ok = job.is_worth_having(result)
+    job.report(result)
     return result
 
 
@@ -2638,32 +2811,6 @@ def own_names(shell: Shell, ignore: Iterable[str | Path]) -> list[str]:
     """The files and folders in the workspace that are the agent's own, and no part of the patch."""
     paths = [Path(path).resolve() for path in (*ignore, shell.scratch, shell.private)]
     return [str(it.relative_to(shell.workspace)) for it in paths if shell.workspace in it.parents]
-
-
-def closing_lines(result: Result, job: Job) -> Iterator[str]:
-    if result.status != "success":
-        yield f"{result.status}: {result.answer}"
-    old = job.patch.old_files()
-    deleted = {name for name in old if not stamp_of(job.shell.workspace / name)}
-    groups: dict[str, Iterable[str]] = {
-        "These files do not compile": job.syntax_errors,
-        "Changed files": old - deleted,
-        "New files": set(result.changed) - old,
-        "Deleted files": deleted,
-        **(job.undo.remarks() if job.undo else {}),
-    }
-    for title, names in groups.items():
-        if names:
-            yield f"{title}: {clip(', '.join(sorted(names)), 1000)}"
-    if not job.is_tracked:
-        yield "Git could not follow the run, so more may have changed."
-    elif not any(groups.values()):
-        yield "Changed files: none"
-    if job.undo and result.changed:
-        diff = ["diff", "-ruN", f"{job.undo.path}/before", f"{job.undo.path}/after"]
-        yield f"To see this run's change alone, run:\n{shlex.join(diff)}"
-    if result.undo:
-        yield f"To take the whole patch back, run:\n{result.undo}"
 
 
 class Stop(BaseException):
@@ -2680,10 +2827,13 @@ class Clock:
 
     def seconds_left(self) -> float:
         reserve = 1 + self.time_limit / 20  # Python's start and the clean-up take time too.
-        return self.started + self.time_limit - reserve - time.monotonic()
+        return self.time_limit - reserve - self.seconds_used()
+
+    def seconds_used(self) -> float:
+        return time.monotonic() - self.started
 
     def share_used(self) -> float:
-        return (time.monotonic() - self.started) / self.time_limit
+        return self.seconds_used() / self.time_limit
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -2708,32 +2858,145 @@ class Clock:
         raise Stop("interrupted", f"Stopped by {signal.Signals(number).name}.")
 
 
+class Patch(Protocol):
+    """What a job asks about the changed files. `Backup` answers it, and so do `Snapshots`."""
+
+    shell: Shell
+
+    @property
+    def latest(self) -> object:
+        """Something that differs from its earlier value if the patch has changed."""
+
+    def before_edit(self, file: Path) -> None:
+        """The editor is about to change this file."""
+
+    def update(self) -> None:
+        """Look at the workspace again, or raise OSError."""
+
+    def files(self) -> list[str]:
+        """All files of the patch: the changed, the new and the deleted."""
+
+    def old_files(self) -> set[str]:
+        """Those of them that were there before the run."""
+
+    def old_contents(self, name: str) -> bytes | None:
+        """What a file held before the run, if that is known."""
+
+    def files_to_check(self) -> list[str]:
+        """The files that must compile, with the likeliest to hold the model's mistake first."""
+
+
+def deleted_files(patch: Patch) -> set[str]:
+    return {name for name in patch.old_files() if not stamp_of(patch.shell.workspace / name)}
+
+
+class Syntax:
+    """Finds the syntax errors that a patch has brought in."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch, self.shell = patch, patch.shell
+        self.errors: dict[str, str] = {}
+        self.unchecked: list[str] = []  # the files beyond MAX_COMPILED
+        self.trusts_path = False  # whether the first Python on PATH is surely the project's
+        self._compile = functools.cache(self._run_compiler)  # Most calls change no file.
+
+    def check(self) -> None:
+        names = [name for name in self.patch.files_to_check() if name.endswith(SOURCE_ENDINGS)]
+        errors = {name: self._new_error(name) for name in names[:MAX_COMPILED]}
+        self.errors = {name: error for name, error in errors.items() if error}
+        self.unchecked = names[MAX_COMPILED:]
+
+    def _new_error(self, name: str) -> str:
+        """A file that never compiled, such as a template, is not the model's fault."""
+        source = contents_of(self.shell.workspace / name)
+        if source is None:  # The file was deleted.
+            return ""
+        error = self._error_in(name, source)
+        if error and any(self._error_in(name, old) for old in self._old_versions(name, source)):
+            return ""
+        return error
+
+    def _old_versions(self, name: str, source: bytes) -> Iterator[bytes]:
+        """A new file may be a deleted one that has moved, with the same text or the same name."""
+        if (old := self.patch.old_contents(name)) is not None:
+            yield old
+            return
+        for deleted in deleted_files(self.patch):
+            old = self.patch.old_contents(deleted) if deleted.endswith(SOURCE_ENDINGS) else None
+            if old and (old == source or os.path.basename(deleted) == os.path.basename(name)):
+                yield old
+
+    def _error_in(self, name: str, source: bytes) -> str:
+        """The judge is the project's Python, which may be years older or newer than ours."""
+        if name.endswith(".ipynb"):
+            return notebook_error(name, source)
+        path = self.shell.env["PATH"]
+        python = shutil.which("python", path=path) or shutil.which("python3", path=path)
+        python = python or sys.executable
+        error = self._compile(python, name, source)
+        if error and not self._is_trusted(python):
+            return self._compile(sys.executable, name, source)
+        return error
+
+    def _is_trusted(self, python: str) -> bool:
+        """One that is merely on the user's PATH may be too old, and any may fail to start."""
+        is_projects = self.trusts_path or Path(python).is_relative_to(self.shell.workspace)
+        return is_projects and not self._compile(python, "empty.py", b"")
+
+    def _run_compiler(self, python: str, name: str, source: bytes) -> str:
+        try:
+            run_program(self.shell, [python, "-S", "-Wignore", "-c", COMPILE, name], source, {})
+        except OSError as complaint:
+            return f"{complaint}\n"
+        return ""
+
+
+def notebook_error(name: str, source: bytes) -> str:
+    """A notebook is JSON, and one unescaped quote keeps it from opening."""
+    try:
+        json.loads(source)
+    except ValueError as error:
+        return f"{name} is not valid JSON: {error}\n"
+    return ""
+
+
 @dataclass
-class Job:
-    """One everyday run: what the model is told, and what its answer must pass."""
+class Job(ABC):
+    """One run of either kind: what the model is told, and what its answer must pass."""
 
     client: Client
-    patch: Backup | Snapshots  # Either kind knows which files have changed, and what they held.
+    patch: Patch
     clock: Clock
     check: str  # the user's command that must pass, if any
     attempts_left: int
 
     def __post_init__(self) -> None:
-        self.shell = self.patch.shell
+        self.shell, self.syntax = self.patch.shell, Syntax(self.patch)
         self.editor = Editor(self.shell, self.patch.before_edit)
-        self.undo: UndoFolder | None = None
+        self.messages: Messages = []
         self.earlier_turns = self.client.usage["turns"]  # The client may have worked before.
         self.answers: list[str] = []  # the model's latest replies in a row that had no call
         self.last_answer_turn = 0
-        self.syntax_errors: dict[str, str] = {}
-        self.compile = functools.cache(self._compile)  # Most calls change no file.
-        # `prepare` finds out whether we are in git, and `checkpoint` whether `patch` is up to date.
-        self.is_in_git = self.is_tracked = False
+        self.is_in_git = False  # `prepare` finds that out.
+        self.patch_is_current = False  # whether the last look at the files has worked
         self.server_failed = False  # whether the client gave up on the server
+        self.time_outs = 0  # how many of the shell's we have seen
+        self.patch_at_time_out: object = None  # as it was then, if this reply has had a time-out
+
+    @abstractmethod
+    def rules(self) -> list[str]:
+        """The last lines of the prompt."""
+
+    @abstractmethod
+    def hand_in(self, result: Result) -> None:
+        """The clean-up, once the model has stopped. Nothing interrupts it."""
 
     @property
     def turn(self) -> int:
         return self.client.usage["turns"] - self.earlier_turns
+
+    def tell_user(self, line: str) -> None:
+        self.client.on_event("notice", line)
 
     def work(self, issue: str) -> Result:
         """Run the loop. Every way in which it can end becomes a result."""
@@ -2742,15 +3005,16 @@ class Job:
             self.clock.may_interrupt = True
             self.prepare()
             agent = Agent(self.client, tools, SYSTEM_PROMPT, self.review, self.after_call)
+            self.messages = agent.messages
             warning = " On a CPU, a reply can take minutes." if self.client.is_local else ""
-            self.client.on_event("notice", f"Waiting for {self.client.model}.{warning}")
+            self.tell_user(f"Waiting for {self.client.model}.{warning}")
             result = agent.run(self.prompt(issue))
             # A reply that was sent back is a part of the answer, but is not repeated in it.
             answer = "\n\n".join(dict.fromkeys(self.answers)).strip()
             return Result("success", answer) if result.ok else result
         except Stop as stop:
             status, reason = stop.args
-            return Result(status, f"{reason} {self.client.complaint}".strip())
+            return Result(status, f"{reason} {self.client.recovery.complaint}".strip())
         except AgentError as error:
             self.server_failed = True
             return Result("failed", str(error))
@@ -2762,7 +3026,10 @@ class Job:
 
     def prepare(self) -> None:
         self.shell.env = without_key(self.shell.env, self.client.api_key)
-        protect_git(self.shell)
+        if warning := protect_git(self.shell):
+            self.tell_user(warning)
+        if sys.platform != "linux":
+            self.tell_user("The commands have no memory limit here, since that needs Linux.")
         self.is_in_git = is_in_git(self.shell)
 
     def prompt(self, issue: str) -> str:
@@ -2772,7 +3039,7 @@ class Job:
         lines = [
             f"<issue>\n{issue}\n</issue>\n{''.join(shown)}\n{TASK_PROMPT}",
             f"You have {seconds} s. Think briefly, and send an edit and its check in one reply.",
-            "Use relative paths. Scratch files go in $TMPDIR.",
+            "A reply's calls run in order. Use relative paths. Scratch files go in $TMPDIR.",
         ]
         lines += [f"Run tests with: {run}" for sign, run in TEST_RUNNERS.items() if sign in tracked]
         if cap := self.client.options["max_tokens"]:
@@ -2782,72 +3049,52 @@ class Job:
             lines.append(f"This must pass: {self.check}")
         return "\n- ".join(lines + self.rules())
 
-    def rules(self) -> list[str]:
-        """The last lines of the prompt."""
-        rules = ["Git only reads. If the issue is only a question, answer it and change nothing."]
-        if (self.shell.workspace / "AGENTS.md").is_file():
-            rules.append("Read AGENTS.md first.")
-        return rules
+    # The model's calls
 
     def bash(self, command: str, timeout: float = 0) -> str:
         """Run a command in a fresh shell in the workspace. Also for reading files.
         timeout: seconds, default 60."""
-        output, _ = self.run_command(command, timeout or 60)
+        timeout = timeout or 60
+        # If the code loops for ever, each later test in this reply would wait as long as the first.
+        may_hang_too = self.patch_at_time_out == self.patch.latest and timeout > SHORT_TIMEOUT
+        output, _ = self.run_command(command, SHORT_TIMEOUT if may_hang_too else timeout)
+        if may_hang_too and self.shell.time_outs > self.time_outs:
+            output += SHORT_TIMEOUT_NOTE
         return output or "(no output)"
 
     def run_command(self, command: str, timeout: float) -> tuple[str, int]:
         """No command gets over half of the time left, so one that hangs does not end the run."""
-        if isinstance(self.patch, Backup):
-            self.patch.before_call(command)
         timeout = min(timeout, self.clock.seconds_left() / 2)
         return self.shell.run(command, max(timeout, 1))
 
+    def after_call(self) -> str:
+        """Look at the files. After a reply's last call, return syntax errors, time and advice."""
+        self.checkpoint()
+        if self.shell.time_outs > self.time_outs:
+            self.time_outs, self.patch_at_time_out = self.shell.time_outs, self.patch.latest
+        if len(unanswered_calls(self.messages)) > 1:  # The next call may mend what this one broke.
+            return ""
+        self.patch_at_time_out = None
+        remarks = [f"{self.clock.seconds_left():.0f} s left", *self.advice()]
+        return f"\n{''.join(self.syntax.errors.values())}[{'. '.join(remarks)}]"
+
     def checkpoint(self) -> None:
-        """Bring `patch` and `syntax_errors` up to date, and report a change."""
+        """Bring `patch` and `syntax` up to date, and report a change."""
         earlier = self.patch.latest
         try:
             self.patch.update()
-            self.is_tracked = True
+            self.patch_is_current = True
         except OSError:  # Snapshots fail outside git, or if a command has damaged it. We can go on.
-            self.is_tracked = False
-        names = [name for name in self.patch.files_to_check() if name.endswith((".py", ".ipynb"))]
-        errors = {name: self.new_syntax_error(name) for name in names[:MAX_COMPILED]}
-        self.syntax_errors = {name: error for name, error in errors.items() if error}
+            self.patch_is_current = False
+        self.syntax.check()
         if self.patch.latest != earlier:
             self.client.on_event("patch", self.patch.files())
-
-    def new_syntax_error(self, name: str) -> str:
-        """A file that never compiled, such as a template, is not the model's fault."""
-        error_in = notebook_error if name.endswith(".ipynb") else self.compile
-        source = contents_of(self.shell.workspace / name)
-        # A deleted file has no source, and so no error.
-        error = "" if source is None else error_in(name, source)
-        if not error:
-            return ""
-        old_source = self.patch.old_contents(name)
-        was_broken = old_source is not None and error_in(name, old_source)
-        return "" if was_broken else error
-
-    def _compile(self, name: str, source: bytes) -> str:
-        """The complaint, if any, of the project's Python, which may be years older than ours."""
-        path = self.shell.env["PATH"]
-        python = shutil.which("python", path=path) or shutil.which("python3", path=path)
-        command = [python or sys.executable, "-S", "-Wignore", "-c", COMPILE, name]
-        try:
-            run_program(self.shell, command, source, {})
-        except OSError as complaint:
-            return f"{complaint}\n"
-        return ""
-
-    def after_call(self) -> str:
-        """Look at the files, and return the result's footer: syntax errors, time and advice."""
-        self.checkpoint()
-        remarks = [f"{self.clock.seconds_left():.0f} s left", *self.advice()]
-        return f"\n{''.join(self.syntax_errors.values())}[{'. '.join(remarks)}]"
 
     def advice(self) -> list[str]:
         is_late = self.clock.share_used() >= 0.75
         return ["Time is short: leave the code working, and finish"] if is_late else []
+
+    # The model's answer
 
     def review(self, answer: str) -> str:
         """Take a reply without a call for the answer. Return an objection if it may not stand."""
@@ -2865,24 +3112,87 @@ class Job:
         if not says_done:  # It could be a mere announcement, such as "Now I will edit the file".
             return NOT_DONE_NOTE
         # Models claim fixes that never landed.
-        return NO_CHANGE_NOTE if self.is_tracked and not self.patch.files() else ""
+        return NO_CHANGE_NOTE if self.patch_is_current and not self.patch.files() else ""
 
     def run_checks(self) -> str:
         """Object if the code does not compile or the check fails. That uses up an attempt."""
-        # Only the clock limits the check. If there is no check, no command sets off the backup.
-        output, status = self.run_command(self.check, float("inf")) if self.check else ("", 0)
-        if status == 0 and not self.syntax_errors:
+        output, status = "", 0
+        if self.check:
+            self.tell_user(f"Running the check: {self.check}")
+            output, status = self.run_command(self.check, timeout=self.clock.seconds_left())
+            self.tell_user("The check has failed." if status else "The check has passed.")
+        if status == 0 and not self.syntax.errors:
             return ""
         self.answers = []
         self.attempts_left -= 1
         if self.attempts_left > 0:
             return f"The patch fails its checks.\n{output}"
-        failed = self.check if status else f"compiling {', '.join(self.syntax_errors)}"
+        failed = self.check if status else f"compiling {', '.join(self.syntax.errors)}"
         raise Stop("max_attempts", f"This still fails: {failed}")
+
+    # The end
+
+    def is_worth_having(self, result: Result) -> bool:
+        """A patch is worth having even if the time ran out, unless it has failed a check."""
+        is_finished = result.status == "success"
+        if self.server_failed or self.syntax.errors or (self.check and not is_finished):
+            return False
+        return bool(result.changed) if self.is_in_git else is_finished
+
+    def report(self, result: Result) -> None:
+        """Tell the user how the run has ended, and then what it has changed."""
+        turns = "1 turn" if self.turn == 1 else f"{self.turn} turns"
+        seconds = self.clock.seconds_used()
+        reason = "The model has finished." if result.status == "success" else result.answer
+        outcome = f"Outcome: {result.status}, after {turns} and {seconds:.0f} s. {reason}"
+        self.tell_user(" ".join(outcome.split()))
+        groups = {title: names for title, names in self.file_groups().items() if names}
+        for title, names in groups.items():
+            self.tell_user(f"{title}: {listed(names)}")
+        if not self.patch_is_current:
+            self.tell_user("Git could not follow the run, so more may have changed.")
+        elif not groups:
+            self.tell_user("Changed files: none")
+
+    def file_groups(self) -> dict[str, Collection[str]]:
+        """The files that the user should hear of, under their headings."""
+        old, deleted = self.patch.old_files(), deleted_files(self.patch)
+        return {
+            "Changed files": old - deleted,
+            "New files": set(self.patch.files()) - old,
+            "Deleted files": deleted,
+            "These files do not compile": self.syntax.errors,
+            "Too many files to check the syntax of these too": self.syntax.unchecked,
+        }
+
+
+class EverydayJob(Job):
+    """A run among a user's own files. It changes none of them itself, and ends with an undo."""
+
+    patch: Backup
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.editor.has_unread_save = self.patch.has_unread_save
+        self.undo: UndoFolder | None = None
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.shell.private.is_relative_to(self.shell.workspace):
+            self.tell_user("The backup must lie in this workspace, where a command could harm it.")
+
+    def rules(self) -> list[str]:
+        rules = ["Git only reads. If the issue is only a question, answer it and change nothing."]
+        if (self.shell.workspace / "AGENTS.md").is_file():
+            rules.append("Read AGENTS.md first.")
+        return rules
+
+    def run_command(self, command: str, timeout: float) -> tuple[str, int]:
+        self.patch.before_command(command)
+        return super().run_command(command, timeout)
 
     def hand_in(self, result: Result) -> None:
         """Leave the files as they are, and give the result its undo."""
-        assert isinstance(self.patch, Backup)
         try:
             self.checkpoint()
             self.undo = UndoFolder(self.patch)
@@ -2892,16 +3202,23 @@ class Job:
             if any(self.shell.scratch.glob("*")):
                 kept = self.shell.scratch.with_name(f"scratch-{os.urandom(4).hex()}")
                 self.shell.scratch.rename(kept)  # This works even on a full disk.
-                self.client.on_event("notice", f"The model's scratch files are kept in {kept}")
+                self.tell_user(f"The model's scratch files are kept in {kept}")
+
+    def file_groups(self) -> dict[str, Collection[str]]:
+        return super().file_groups() | (self.undo.remarks() if self.undo else {})
+
+    def report(self, result: Result) -> None:
+        super().report(result)
+        if self.undo and result.changed:
+            diff = ["diff", "-ruN", f"{self.undo.path}/before", f"{self.undo.path}/after"]
+            self.tell_user(f"To see this run's change alone, run:\n{shlex.join(diff)}")
+        if result.undo:
+            self.tell_user(f"To take the whole patch back, run:\n{result.undo}")
 
 
-def notebook_error(name: str, source: bytes) -> str:
-    """A notebook is JSON, and one unescaped quote keeps it from opening."""
-    try:
-        json.loads(source)
-    except ValueError as error:
-        return f"{name} is not valid JSON: {error}\n"
-    return ""
+def listed(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:MAX_LISTED])
+    return f"{shown} and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else shown
 
 
 def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[str]:
@@ -3005,6 +3322,7 @@ class Snapshots:
         self.first_index = self.store / "first-index"  # Each later snapshot starts from it.
         self._index = self.store / "latest-index"
         self._left_out: set[str] = set()  # the untracked files that the first snapshot lacks
+        self._named: set[str] = set()  # the files that the editor has changed
         self._unseen: dict[str, bytes | None] = {}  # what the editor found where git sees nothing
         self._scope = ["--", ".", *(f":(exclude,literal){name}" for name in own)]
 
@@ -3033,6 +3351,7 @@ class Snapshots:
     def before_edit(self, file: Path) -> None:
         """A snapshot lacks an ignored file, for one, so we remember what the editor found there."""
         name = os.path.relpath(file, self.workspace)
+        self._named.add(name)
         is_known = name in self.new or self.old_contents(name) is not None
         if not (is_known or file.is_relative_to(self.shell.scratch)):
             self._unseen.setdefault(name, contents_of(file))
@@ -3064,8 +3383,9 @@ class Snapshots:
         return self._unseen.get(name)
 
     def files_to_check(self) -> list[str]:
-        """Tests are not handed in, so they need not compile."""
-        return sorted(it for it in {*self.text, *self.edited, *self._unseen} if not is_test(it))
+        """The editor's files come first, and then old ones. Tests are not handed in at all."""
+        names = [name for name in {*self.text, *self.edited, *self._unseen} if not is_test(name)]
+        return sorted(names, key=lambda name: (name not in self._named, name in self.new, name))
 
     def differences(self, old: str, new: str) -> dict[str, bool]:
         """The files that differ between two snapshots, less our logs, and whether each is text."""
@@ -3109,6 +3429,7 @@ class ContestJob(Job):
         # The throw-away repository is made around the snapshots' object folder. So they can be
         # compared with its stashes, and files can be restored from either.
         self.throwaway = self.patch.store
+        self.syntax.trusts_path = True  # A task's image has the project's Python, and no stray one.
         self.last_fix = ""  # the newest snapshot that held a fix that compiles
 
     def prepare(self) -> None:
@@ -3162,7 +3483,7 @@ class ContestJob(Job):
                 time.sleep(1)  # As in the script, no stale .pyc may pass for the restored source.
                 self.patch.update()
                 names = set(self.patch.differences(self.patch.start, stash)) - self.patch.edited
-                self.client.on_event("notice", f"Popping a stash of: {', '.join(sorted(names))}")
+                self.tell_user(f"Popping a stash of: {', '.join(sorted(names))}")
                 try:
                     self.throwaway_git("stash", "pop")
                 except OSError:  # Some of its files have changed again, and those stay as they are.
@@ -3177,20 +3498,25 @@ class ContestJob(Job):
 
     def bash(self, command: str, timeout: float = 0) -> str:
         # It has no docstring, so the model reads the one of `Job.bash`.
+        self.refuse_search(command)
+        self.insist_on_an_edit()
+        output = super().bash(command, timeout)
+        return output + STASH_NOTE if self.put_back_stashes() else output
+
+    def refuse_search(self, command: str) -> None:
         for pattern in FORBIDDEN_SEARCHES:
             if found := re.search(pattern, command):
                 raise PermissionError(SEARCH_NOTE.format(found[0].strip()))
-        # Many good runs edit late, so we insist only when the clock is short as well.
+
+    def insist_on_an_edit(self) -> None:
+        """Many good runs edit late, so we insist only when the clock is short as well."""
         is_overdue = self.turn > READING_TURNS and self.clock.share_used() >= 0.6
         if is_overdue and self.has_never_fixed() and not self.editor.was_used:
             raise PermissionError(EDIT_FIRST_NOTE)
 
-        output = super().bash(command, timeout)
-        return output + STASH_NOTE if self.put_back_stashes() else output
-
     def has_never_fixed(self) -> bool:
         """Outside git we cannot tell, and so do not say so."""
-        return self.is_tracked and not (self.last_fix or self.fixed_files())
+        return self.patch_is_current and not (self.last_fix or self.fixed_files())
 
     def advice(self) -> list[str]:
         is_slow = self.turn >= READING_TURNS or self.clock.share_used() >= 0.3
@@ -3200,7 +3526,7 @@ class ContestJob(Job):
 
     def why_unfinished(self, says_done: bool) -> str:
         """An answer without a fix is sure to lose, so it goes back however often it comes."""
-        if self.is_tracked and not self.fixed_files():
+        if self.patch_is_current and not self.fixed_files():
             return NO_FIX_NOTE
         return super().why_unfinished(says_done)
 
@@ -3216,11 +3542,11 @@ class ContestJob(Job):
 
     def has_fix_that_compiles(self) -> bool:
         fixed = self.fixed_files()
-        return bool(fixed) and fixed.isdisjoint(self.syntax_errors)
+        return bool(fixed) and fixed.isdisjoint(self.syntax.errors)
 
     def checkpoint(self) -> None:
         super().checkpoint()
-        if self.is_tracked and self.has_fix_that_compiles():
+        if self.patch_is_current and self.has_fix_that_compiles():
             self.last_fix = self.patch.latest
 
     def hand_in(self, result: Result) -> None:
@@ -3229,20 +3555,20 @@ class ContestJob(Job):
         self.checkpoint()
         # The run may have been cut short in the middle of an edit, or of a look at the old code.
         # No file is changed on the word of a snapshot that is out of date.
-        if self.is_tracked:
+        if self.patch_is_current:
             self.put_back_broken_files()
-        if self.is_tracked and self.last_fix and not self.has_fix_that_compiles():
+        if self.patch_is_current and self.last_fix and not self.has_fix_that_compiles():
             names = self.patch.differences(self.last_fix, self.patch.latest)
             self.restore(names, self.last_fix, "The fix was undone")
             self.checkpoint()
-        if self.is_tracked:
+        if self.patch_is_current:
             self.keep_only_source()
             self.checkpoint()
 
     def put_back_broken_files(self) -> None:
         """Only these go back, since another file may hold a later part of the fix."""
         fixed = self.fixed_files()
-        broken = fixed.intersection(self.syntax_errors)
+        broken = fixed.intersection(self.syntax.errors)
         has_other_fix = self.last_fix or fixed - broken  # Without one, nothing would be left.
         if broken and has_other_fix:
             snapshot = self.last_fix or self.patch.start
@@ -3255,7 +3581,7 @@ class ContestJob(Job):
             command = ["--literal-pathspecs", "restore", f"--source={snapshot}"]
             names_from_stdin = ["--pathspec-from-file=-", "--pathspec-file-nul"]
             self.patch.git(*command, *names_from_stdin, stdin=join_names(names))
-            self.client.on_event("notice", f"{reason}. Put back: {', '.join(sorted(names))}")
+            self.tell_user(f"{reason}. Put back: {', '.join(sorted(names))}")
 
     def keep_only_source(self) -> None:
         """A binary file can make the grader undo the whole patch, and a test can block its own."""
@@ -3273,7 +3599,7 @@ class ContestJob(Job):
             else:
                 (self.shell.workspace / name).unlink()
         if unwanted:
-            self.client.on_event("notice", clip(f"Removed from the patch: {', '.join(unwanted)}"))
+            self.tell_user(clip(f"Removed from the patch: {', '.join(unwanted)}"))
 
 
 def is_test(name: str) -> bool:
@@ -3288,6 +3614,7 @@ def is_test(name: str) -> bool:
 MAX_TASK = 2**20  # The task is never trimmed, so it may take only this many bytes of a request.
 # These events are shown, each in an ANSI style: 2 is dim, 33 yellow, 35 magenta and 36 cyan.
 STYLES = {"thinking": 2, "text": 0, "call": 36, "tool": 2, "user": 35, "notice": 33}
+EDIT_SIGNS = {"old_string": "-", "new_string": "+"}  # An edit is shown as in a diff.
 
 
 class Printer:
@@ -3300,9 +3627,7 @@ class Printer:
         if kind == "message":  # Its role decides: the model's own were shown as they streamed.
             kind, text = data["role"], re.sub("(?m)^", "  | ", clip(data["content"], 1000))
         elif kind == "call":
-            arguments = data["arguments"].items()
-            lines = [f"{name}: {clip(str(value), 1000)}" for name, value in arguments]
-            text = "\n".join([f"> {data['name']}", *lines]).replace("\n", "\n    ")
+            text = "\n    ".join([f"> {data['name']}", *argument_lines(data["arguments"])])
         else:
             text = str(data)
         if kind in STYLES:
@@ -3321,6 +3646,19 @@ class Printer:
             self.end_line()
         self._streaming = kind if kind in ("thinking", "text") else ""
         print(text, end="" if self._streaming else "\n", file=sys.stderr, flush=True)
+
+
+def argument_lines(arguments: Json) -> Iterator[str]:
+    """Show a call's arguments so that every line of a text keeps its indentation."""
+    for name, value in arguments.items():
+        lines = clip(str(value), 1000).removesuffix("\n").split("\n")
+        if name in EDIT_SIGNS:
+            yield from (f"{EDIT_SIGNS[name]} {line}" for line in lines)
+        elif len(lines) == 1:
+            yield f"{name}: {lines[0]}"
+        else:
+            yield f"{name}:"
+            yield from (f"  {line}" for line in lines)
 
 
 class Recorder:

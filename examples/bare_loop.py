@@ -12,7 +12,8 @@ import httpx
 
 URL, MODEL = os.getenv("OPENAI_BASE_URL", "").rstrip("/"), os.getenv("OPENAI_MODEL")
 KEY = os.environ.pop("OPENAI_API_KEY", "").strip() or "none"
-HEADERS = {"Authorization": f"Bearer {KEY}"}
+IS_LOCAL = URL.startswith(("http://localhost", "http://127."))  # then no proxy could reach it
+HTTP = httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, timeout=600, trust_env=not IS_LOCAL)
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 BASH = {"name": "bash", "description": "Run a shell command.", "parameters": SCHEMA}
 
@@ -20,7 +21,7 @@ BASH = {"name": "bash", "description": "Run a shell command.", "parameters": SCH
 def think(messages: list[Any]) -> Any:
     body = {"model": MODEL, "messages": messages, "tools": [{"type": "function", "function": BASH}]}
     try:
-        response = httpx.post(f"{URL}/chat/completions", json=body, headers=HEADERS, timeout=600)
+        response = HTTP.post(f"{URL}/chat/completions", json=body)
     except httpx.HTTPError as error:
         sys.exit(f"No reply from {URL}: {error}")
     if not response.is_success or '"choices"' not in response.text:

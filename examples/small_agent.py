@@ -101,6 +101,7 @@ def trim(messages: list[Json]) -> None:
 
 SETTINGS = ("OPENAI_BASE_URL", "OPENAI_MODEL", "OPENAI_API_KEY")
 OPTIONS: Json = {}  # These go into each request, as does --option. None of them suits every server.
+LOCAL_HOSTS = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 FIRST_TRIES = 4  # A server that has never answered, and is not busy, is probably set up wrongly.
 
 
@@ -137,7 +138,10 @@ def ask(messages: list[Json], tools: Iterable[Tool]) -> tuple[Json, bool]:
     body = json.dumps({name: value for name, value in request.items() if value is not None})
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     silence = seconds_left() / 2  # A model on a CPU can be silent for minutes.
-    with httpx.stream("POST", url, content=body, headers=headers, timeout=silence) as response:
+    # The system's proxy cannot reach a server on this machine. Its certificates count either way.
+    is_remote = httpx.URL(url).host not in LOCAL_HOSTS
+    http = httpx.Client(timeout=silence, trust_env=is_remote, verify=httpx.create_ssl_context())
+    with http, http.stream("POST", url, content=body, headers=headers) as response:
         if response.is_success:
             return read_reply(response)
         response.read()

@@ -524,3 +524,26 @@ def test_a_private_certificate_is_advised_on_and_then_trusted(server, tmp_path, 
 def test_plain_http_needs_no_certificate(server, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "/removed/cacert.pem")
     assert Client.from_env().complete(HELLO).text == "Done."
+
+
+@pytest.mark.parametrize("repeats_the_name", [False, True])
+@pytest.mark.parametrize("ends", [(9, None), (5, 9, 14, None), (None, None)])
+def test_arguments_that_come_again_replace_the_earlier_ones(server, client, ends, repeats_the_name):
+    def fragment(index, end):
+        arguments = json.dumps({"command": f"echo {index}"})[:end]
+        name = {"name": "bash"} if repeats_the_name or end == 0 else {}
+        piece = {"index": index, "id": f"c{index}", "function": name | {"arguments": arguments}}
+        return event({"tool_calls": [piece]})
+
+    pieces = [fragment(index, end) for index in (0, 1) for end in (0, *ends)]
+    pieces += [fragment(0, None), fragment(1, None)]  # Both come once more after the last.
+    server.play(Raw(body=b"".join([*pieces, event(finish="tool_calls")])))
+    reply = client.complete(HELLO)
+    assert [call.arguments["command"] for call in reply.calls] == ["echo 0", "echo 1"]
+    assert not reply.is_broken
+
+
+def test_a_redirect_is_named_and_not_followed(server, client):
+    server.play(then=itertools.repeat(Raw(307, "x" * 900, {"Location": "/compat/v1"})))
+    with pytest.raises(AgentError, match="/compat/v1"):
+        client.complete(HELLO)

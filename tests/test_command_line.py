@@ -9,8 +9,8 @@ from collections import defaultdict
 from functools import partial
 
 import pytest
-from scripted import KEY, Raw, Say, bash, call
-from support import FIX, closed_port, command_for, eventually, has_ended, run, run_on_terminal
+from scripted import KEY, Raw, Say, bash, call, edit
+from support import FIX, STOP, closed_port, command_for, eventually, has_ended, run, run_on_terminal
 
 from agent import Printer
 
@@ -178,6 +178,29 @@ def test_a_terminal_gets_colour(capsys, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     Printer()("message", {"role": "tool", "content": "one\ntwo"})
     assert capsys.readouterr().err == "\x1b[2m  | one\n  | two\x1b[0m\n"
+
+
+def test_an_edit_is_shown_as_in_a_diff_with_its_true_indentation(server, cli):
+    server.play(edit("b):\n    return a - b", "b):\n    return a + b"))
+    shown = "    - b):\n    -     return a - b\n    + b):\n    +     return a + b\n"
+    assert shown in cli("--task", "Go").stderr
+
+
+def test_the_lines_of_a_long_argument_stay_aligned(capsys):
+    Printer()("call", {"name": "write", "arguments": {"content": "if a:\n    b\n"}})
+    first, second = capsys.readouterr().err.splitlines()[-2:]
+    assert second.index("b") == first.index("if") + 4
+
+
+@pytest.mark.parametrize("flags", [[], ["--source-only"], ["--check", "false\nfalse"]])
+@pytest.mark.parametrize("ending", [[], [STOP], [Raw(413)] * 9])
+def test_the_outcome_stands_just_above_the_changed_files(server, cli, ending, flags):
+    server.play(FIX, *ending)
+    done = cli("--task", "Go", *flags)
+    summary, lines = json.loads(done.stdout), done.stderr.splitlines()
+    outcome = lines[lines.index("Changed files: calc.py") - 1]
+    assert re.search(rf"{summary['status']}.* {summary['turns']} turn.* \d+ s", outcome)
+    assert lines[-1] == (summary["undo"] or "Changed files: calc.py")
 
 
 def test_every_flag_has_help(cli):

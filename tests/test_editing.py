@@ -3,7 +3,7 @@ import resource
 
 import pytest
 from scripted import bash, call, edit, write
-from support import BUGGY, FIXED, run
+from support import BUGGY, FIXED, run, saving
 
 
 def test_write_then_edit_then_replace_all(server, repo, attempt):
@@ -159,3 +159,52 @@ def test_an_edit_never_mixes_two_encodings(server, repo, attempt, encoding, old,
     file.write_text(f"{old}\nother\n")
     attempt(edit("other", new, "words.txt"))
     assert file.read_text() == f"{old}\n{new}\n"
+
+
+@pytest.mark.parametrize(("usual", "odd"), [(b"\n", b"\r\n"), (b"\r\n", b"\n")])
+@pytest.mark.parametrize("old", ["one\ntwo\nthree", "\ntwo\r\nthree"])
+def test_a_line_end_matches_either_kind(repo, attempt, usual, odd, old):
+    rest = usual * 3 + b"end"
+    (repo.path / "mixed").write_bytes(b"one" + odd + b"two" + usual + b"three" + rest)
+    attempt(edit(old, "new", "mixed"))
+    assert (repo.path / "mixed").read_bytes().removeprefix(b"one") == b"new" + rest
+
+
+def test_a_clipped_text_is_not_written_back(repo, attempt):
+    repo.commit({"stock.md": "".join(f"row {n}\n" for n in range(2500))})
+    write_back = [bash("cat stock.md"), lambda it: write("stock.md", it["messages"][-1]["content"])]
+    assert attempt(*write_back).changed == []
+
+
+MINE = {"calc.py": f"{BUGGY}# mine\n"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_written"),
+    [
+        ([], False),
+        ([bash("ls")], False),
+        ([edit("a - b", "b - a")], False),
+        ([bash("cat calc.py")], True),
+        ([write("calc.py", "# refused once")], True),
+    ],
+)
+def test_write_spares_a_save_that_the_model_has_not_read(repo, attempt, steps, is_written):
+    first, *rest = [*steps, write("calc.py", FIXED)]
+    attempt(bash("cat calc.py"), saving(repo, MINE, first), *rest)
+    assert ("# mine" not in repo.read("calc.py")) == is_written
+
+
+def test_write_spares_a_save_during_a_call(repo, attempt, script):
+    attempt(bash("cat calc.py"), script("echo '# mine' >> calc.py"), write("calc.py", FIXED))
+    assert repo.read("calc.py") == MINE["calc.py"]
+
+
+def test_write_spares_a_save_before_the_first_call(repo, attempt):
+    attempt(saving(repo, MINE, write("calc.py", FIXED)), task="calc.py is wrong")
+    assert repo.read("calc.py") == MINE["calc.py"]
+
+
+def test_a_save_of_the_same_bytes_does_not_stop_write(repo, attempt):
+    attempt(bash("cat calc.py"), saving(repo, {"calc.py": BUGGY}, write("calc.py", FIXED)))
+    assert repo.read("calc.py") == FIXED

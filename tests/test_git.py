@@ -108,6 +108,12 @@ def test_writing_is_refused(run):
     assert [command for command in WRITING if run(command)[1] == 0] == []
 
 
+@pytest.mark.parametrize("command", ["git mv calc.py b.py", "git rm calc.py"])
+def test_the_refusal_of_a_move_or_deletion_names_the_plain_commands(run, command):
+    output, status = run(command)
+    assert status == 1 and {"mv", "rm"} <= set(output.replace(".", "").split())
+
+
 def test_the_protection_outlives_a_sweep_of_the_temporary_folder(run, tmp_path):
     assert run(f"rm -rf $TMPDIR {tmp_path}/tmp/*; git stash")[1] == 1
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from scripted import bash, edit, write
@@ -20,6 +21,57 @@ def test_syntax_is_judged_by_the_projects_python(server, repo, attempt):
     repo.commit({".venv/bin/python": '#!/bin/sh\ngrep -q + || exit 0; echo "too new" >&2; exit 1'})
     attempt(FIX)
     assert "too new" in server.told(1)
+
+
+BROKEN_PYTHON = "#!/bin/sh\necho 'no version is chosen' >&2; exit 127"
+OLD_PYTHON = f"""#!/bin/sh
+text=$(cat); case $text in *+*) echo 'too new' >&2; exit 1;; esac
+echo "$text" | {sys.executable} "$@" """
+
+
+@pytest.mark.parametrize(
+    ("place", "python"),
+    [("bin", BROKEN_PYTHON), ("bin", OLD_PYTHON), ("repo/.venv/bin", BROKEN_PYTHON)],
+    ids=["broken", "old", "broken venv"],
+)
+@pytest.mark.parametrize(("step", "is_ok"), [(FIX, True), (BREAK, False)])
+def test_a_stray_python_misjudges_nothing(
+    repo, tmp_path, attempt, monkeypatch, place, python, step, is_ok
+):
+    write_files(tmp_path / place, {"python": python})
+    monkeypatch.setenv("PATH", str(tmp_path / place), prepend=":")
+    assert attempt(step, write("new.py", "x = 1\n")).ok == is_ok
+
+
+def test_in_the_contest_the_python_on_the_path_is_the_projects(tmp_path, attempt, monkeypatch):
+    write_files(tmp_path / "bin", {"python": OLD_PYTHON})
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    assert not attempt(FIX, source_only=True).ok
+
+
+@pytest.mark.parametrize("source_only", [True, False])
+@pytest.mark.parametrize(
+    ("command", "is_ok"),
+    [
+        ("mv pkg src", True),
+        ("mv pkg/app.py pkg/other.py", True),
+        ("mv pkg src; echo >> src/app.py", True),
+        ("mv pkg src; echo '(' >> src/sound.py", False),
+    ],
+)
+def test_a_moved_files_error_is_old(repo, attempt, command, is_ok, source_only):
+    repo.commit({"pkg/app.py": "class {{ name }}:\n", "pkg/sound.py": ""})
+    assert attempt(FIX, bash(command), source_only=source_only).ok == is_ok
+
+
+@pytest.mark.parametrize("source_only", [True, False])
+@pytest.mark.parametrize("files", ["$(find app -type f)", "app/*.py"])
+def test_a_formatter_hides_no_error(server, repo, notices, attempt, files, source_only):
+    repo.commit({f"app/m{n}.py": "x=1\n" for n in range(110)})
+    formatter = bash(f"sed -i 's/=/ = /' {files}")
+    attempt(formatter, edit("a - b", "(a"), STOP, source_only=source_only)
+    assert "SyntaxError" in server.told(2)
+    assert any("app/m99.py" in notice and "app/m0.py" not in notice for notice in notices)
 
 
 @pytest.mark.parametrize("is_committed", [True, False])
@@ -144,7 +196,9 @@ def test_an_empty_repository_works(tmp_path, attempt):
 def test_the_agents_own_folders_are_no_change_even_inside_the_workspace(repo, attempt, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(repo.path))
     steps = [FIX, bash("echo > $TMPDIR/try.py"), write("$TMPDIR/other.py")]
-    assert attempt(*steps).changed == ["calc.py"]
+    result = attempt(*steps)
+    shutil.rmtree(os.path.dirname(result.undo.split()[-1]))  # It lies outside this test's folder.
+    assert result.changed == ["calc.py"]
 
 
 def test_a_new_file_that_stays_broken_after_an_edit_is_still_blamed(attempt):

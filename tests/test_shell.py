@@ -35,17 +35,24 @@ def test_the_key_stays_out_and_the_locale_is_utf_8(repo, monkeypatch):
 
 @pytest.mark.parametrize("way", ["CONDA_EXE", "PATH", "home", "venv"])
 def test_the_projects_environment_is_active(repo, tmp_path, monkeypatch, way):
-    repo.write({".venv/bin/python": "#!/bin/sh\necho venv"})
-    root = tmp_path / ("home/miniforge3" if way == "home" else "conda")
-    if way != "venv":
-        files = {"bin/conda": "#!/bin/sh", "envs/testbed/bin/python": "#!/bin/sh\necho conda"}
-        write_files(root, files)
+    root = tmp_path / ("home/miniforge3" if way in ("home", "venv") else "conda")
+    write_files(
+        root, {"bin/conda": "#!/bin/sh", "envs/testbed/bin/python": "#!/bin/sh\necho conda"}
+    )
+    if way == "venv":
+        repo.write({".venv/bin/python": "#!/bin/sh\necho venv"})
     if way == "CONDA_EXE":
         monkeypatch.setenv("CONDA_EXE", f"{root}/bin/conda")
     if way == "PATH":
         monkeypatch.setenv("PATH", f"{root}/bin", prepend=":")
     with closing(Shell(repo.path)) as shell:
         assert shell.run("python")[0] == ("venv" if way == "venv" else "conda")
+
+
+def test_conda_is_not_sought_in_other_folders_of_the_home(repo, tmp_path):
+    write_files(tmp_path / "home/Desktop", {"envs/testbed/bin/python": "#!/bin/sh"})
+    with closing(Shell(repo.path)) as shell:
+        assert "Desktop" not in shell.run("echo $PATH")[0]
 
 
 def test_a_background_child_outlives_its_command_but_not_the_shell(shell):
@@ -87,7 +94,9 @@ def test_a_command_that_timed_out_does_not_go_on(shell, monkeypatch):
 def test_long_output_keeps_its_head_and_tail(shell):
     output, _ = shell.run(r"printf 'first\xff\n'; seq 300000; echo last")
     assert output.startswith("first\ufffd\n1\n") and output.endswith("300000\nlast")
-    assert 16_000 <= len(output) < 16_200 and "left out" in output
+    assert 16_000 <= len(output) < 16_200
+    head, mark = output.partition("]")[0].split("\n[")
+    assert str(len(head.split("\n"))) in mark
 
 
 def holding(mib):

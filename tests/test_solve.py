@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from scripted import KEY, Raw, bash
+from scripted import KEY, Raw, Say, bash, edit
 from support import FIX, STOP
 
 from agent import Client
@@ -115,6 +115,47 @@ def test_the_check_that_ended_a_run_is_named(attempt):
 def test_a_long_timeout_cannot_spend_all_the_time(server, attempt):
     result = attempt(bash("sleep 99", timeout=120_000), FIX, time_limit=8)
     assert result.status == "success" and "timed out" in server.told(1)
+
+
+def together(*steps):
+    return Say(calls=[call for step in steps for call in step.calls])
+
+
+@pytest.mark.parametrize("source_only", [True, False])
+def test_syntax_is_judged_once_after_a_replys_last_call(server, attempt, source_only):
+    halves = together(edit("return a", "return (a"), edit("- b", "+ b)"))
+    lasting = together(edit("b)\n", "b\n"), bash("ls"), bash("pwd"))
+    attempt(halves, lasting, source_only=source_only)
+    assert [server.told(n).count("SyntaxError") for n in (1, 2)] == [0, 1]
+    assert "SyntaxError" in server.requests[2]["messages"][-1]["content"]
+    assert "in order" in server.told(0)
+
+
+HANG, SLOW = bash("sleep 99", timeout=1), bash("sleep 2; echo finished")
+
+
+@pytest.mark.parametrize("source_only", [True, False])
+@pytest.mark.parametrize(
+    ("steps", "finishes"),
+    [
+        ([together(HANG, bash("ls"), SLOW)], False),
+        ([together(bash("echo >> calc.py; sleep 99", timeout=1), SLOW)], False),
+        ([together(HANG, FIX, SLOW)], True),
+        ([HANG, SLOW], True),
+    ],
+)
+def test_after_a_time_out_a_replys_commands_get_little_time_until_a_file_changes(
+    server, attempt, monkeypatch, steps, finishes, source_only
+):
+    monkeypatch.setattr("agent.SHORT_TIMEOUT", 1)
+    attempt(*steps, STOP, source_only=source_only)
+    assert ("finished" in server.told(len(steps))) == finishes
+
+
+def test_the_user_hears_that_the_check_runs_and_how_it_ends(notices, attempt):
+    attempt(FIX, "DONE", bash("touch flag"), check="test -e flag")
+    failed, passed = (notices[n + 1] for n, line in enumerate(notices) if "test -e flag" in line)
+    assert failed != passed and "check" in failed and "check" in passed
 
 
 def test_a_timeout_of_zero_means_the_default(server, attempt):

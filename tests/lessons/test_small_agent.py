@@ -353,3 +353,12 @@ print(think([hello])[0]["content"], react([hello], [bash]))
 """
     server.play("Hi.", bash("true"), "Finished.")
     assert importer(lines) == "Hi. Finished.\n"
+
+
+@pytest.mark.parametrize("proxy", ["HTTP_PROXY=http", "ALL_PROXY=socks5"])
+def test_a_local_server_is_not_sought_through_a_proxy(server, small, lesson, monkeypatch, proxy):
+    name, scheme = proxy.split("=")
+    monkeypatch.setenv(name, f"{scheme}://127.0.0.1:{closed_port()}")
+    assert small("--time-limit", 10).returncode == 0
+    server.play(Raw(body={"choices": [{"message": {"role": "assistant", "content": "Hello."}}]}))
+    assert lesson("bare_loop", "Go").returncode == 0

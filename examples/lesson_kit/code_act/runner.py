@@ -13,6 +13,7 @@ from pathlib import Path
 
 from agent import Shell, protect_git
 from lesson_kit.code_act.worker import PAUSE, put, take
+from lesson_kit.common import show
 from lesson_kit.search import web_search
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
@@ -83,7 +84,8 @@ class Runner:
 
 def shell_for_blocks(workspace: Path) -> Shell:
     shell = Shell(workspace)
-    protect_git(shell)
+    if warning := protect_git(shell):
+        show("notice", warning)
     shell.env.pop("TAVILY_API_KEY", None)  # a shell withholds only the model's key
     # The scratch folder is removed at the end, and a block may move a user's file to $TMPDIR.
     shell.env["TMPDIR"] = tempfile.mkdtemp(prefix="scratch-")
