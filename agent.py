@@ -922,9 +922,9 @@ def place_of(item: Json, items: list[Json]) -> Json:
     # An earlier item matches unless it differs in a mark that both of them have.
     for earlier in reversed(items):
         if all(earlier.get(name) in (None, mark) for name, mark in marks):
-            if not is_whole_call(item) or repeats(item, earlier):
-                return earlier
-            break
+            if is_whole_call(item) and not repeats(item, earlier):
+                break  # It is another call, under the same marks.
+            return earlier
     items.append({})
     return items[-1]
 
@@ -944,6 +944,7 @@ def call_continued_by(fragment: Json, marks: list[tuple[str, Any]], calls: list[
 
 
 def repeats(call: Json, earlier: Json) -> bool:
+    """Whether a whole call is only the earlier one, sent again with its name."""
     new, old = call["function"], earlier.get("function", {})
     return new["name"] == old.get("name") and is_sent_again(old, new)
 
@@ -1180,7 +1181,7 @@ class Shell:
         # This folder is for our own files. Its dot hides it from `rm -rf /tmp/*`.
         self.private = Path(tempfile.mkdtemp(prefix=".agent-", dir=place_outside(self.workspace)))
         self.env = project_environment(self.workspace) | {"TMPDIR": str(self.scratch)}
-        self.time_outs = 0  # how many commands have run out of time
+        self.has_timed_out = False  # whether the latest command ran out of time
         self._shells: list[Process] = []
         self._memory_note = ""  # It waits here until a result can carry it to the model.
         self._closed = threading.Event()
@@ -1200,6 +1201,7 @@ class Shell:
             start_new_session=True,
         )
         self._shells.append(process)
+        self.has_timed_out = False
         output = bytearray()
         reader = threading.Thread(target=capture, args=[process.stdout, output], daemon=True)
         try:
@@ -1207,7 +1209,7 @@ class Shell:
             status = process.wait(timeout)
             ending = f"\n[exit status {status}]" if status else ""
         except subprocess.TimeoutExpired:
-            self.time_outs += 1
+            self.has_timed_out = True
             ending = f"\n[killed: timed out after {timeout:.3g} s]"
         finally:
             if process.poll() is None:
@@ -1314,8 +1316,8 @@ def processes_of(shells: list[Process]) -> list[int]:
     for shell in shells:
         # A session has the id of its shell. If that shell has ended and yet its id is alive, the
         # system has given the id to a stranger, whom we must not kill.
-        is_a_strangers = shell.returncode is not None and shell.pid in session_of
-        if not is_a_strangers:
+        is_id_reused = shell.returncode is not None and shell.pid in session_of
+        if not is_id_reused:
             sessions.add(shell.pid)
     return [pid for pid, session in session_of.items() if session in sessions]
 
@@ -1594,7 +1596,8 @@ def write_start_up(shell: Shell) -> str:
     """Every bash reads the file that BASH_ENV names, before it runs its command."""
     start_up, git = shell.private / "start-up", shell.private / "git"
     lines = [
-        f"shopt -q login_shell && PATH={shlex.quote(shell.env['PATH'])}:$PATH",  # It resets PATH.
+        # A login shell has just set PATH anew, so ours goes in front again.
+        f"shopt -q login_shell && PATH={shlex.quote(shell.env['PATH'])}:$PATH",
         f". {shlex.quote(shell.env.get('BASH_ENV') or os.devnull)}",  # This is the user's own file.
     ]
     # Where no program may run from our folder, bash would pass over the script in silence.
@@ -1709,6 +1712,9 @@ MAX_NAMED = 1_000_000_000  # The files that a call names are likely to change, a
 MIN_SIZE = 10_000  # A tiny file takes time as well, so it counts as this many bytes.
 MAX_SMALL = 2_000_000  # A file of more bytes is data, and not source code.
 SPARE_ROOM = 200_000  # This many bytes are held for the undo's script, in case the disk fills up.
+
+# Programs go on writing to such files, so unless git tracks one, it never stops the undo.
+OUTPUT_NAMES = r"\.(log|out)$|(^|/)(junit|coverage|report)[^/]*\.xml$"
 
 # The user is shown this id, so a file that holds it is a log of the run, as from `tee`.
 RUN_ID = f"run-{os.urandom(4).hex()}"
@@ -1831,6 +1837,7 @@ class Backup:
         self.originals: dict[str, Copy] = {}
         self.saves: dict[str, Copy] = {}  # what the user has saved on top of a change
         self.changes: dict[str, Change] = {}
+        self.made_during_job: set[str] = set()
         self.old_folder_modes: dict[str, int] = {}  # of the folders that a call has changed
         self.latest: dict[str, Stamp | None] = {}  # the files of the patch, with their stamps
         self._own = tuple(f"{name}/" for name in own)  # the agent's own files and folders
@@ -1838,16 +1845,18 @@ class Backup:
         self._stamps: dict[str, Stamp] = {}
         self._folder_modes: dict[str, int] = {}
         self._to_copy: set[str] = set()  # the files that the user has saved since the last call
-        self._unread: set[str] = set()  # those that have changed since a command last named them
+        # These files have changed, between calls or in one that did not name them, and no command
+        # has named them since. So the model may not know what they hold.
+        self._unread: set[str] = set()
         self._call: Words | None = None  # the call that has run since the last scan, if any
         self._has_begun = self._has_job = False
 
     # Before a call
 
     def before_command(self, command: str) -> None:
-        words = Words(command)
-        self._before_call(words)
-        self._unread = {name for name in self._unread if not words.mention(name)}
+        self._before_call(Words(command))
+        # Only a file's whole path counts as a look at it, and no wildcard does.
+        self._unread -= {os.path.normpath(word) for word in re.findall(r"[\w./-]+", command)}
 
     def before_edit(self, file: Path) -> None:
         name = self._name_of(file)
@@ -1858,7 +1867,7 @@ class Backup:
     def has_unread_save(self, file: Path) -> bool:
         """It is true only once for each save, since the model may know better."""
         name = self._name_of(file)
-        is_unread = name in self._unread
+        is_unread = name in self._unread and file.exists()
         self._unread.discard(name)
         return is_unread
 
@@ -1906,14 +1915,18 @@ class Backup:
         stamps, folder_modes = self.watch.stamps, self.watch.folder_modes
         names = differing(self._stamps, stamps)
         # An old -wal is of no use without its database, so the two change together.
-        names |= stamps.keys() & map(database_of, names)
+        names |= {database_of(name) for name in names if database_of(name) in stamps}
         for name in names:
-            if f"{name}/".startswith(self._own):
-                continue
-            if self._call:
+            is_ours = f"{name}/".startswith(self._own)
+            if self._call and not is_ours:
                 self._note_change_by(self._call, name, companions=len(names) - 1)
-            else:
+            elif not is_ours:
                 self._note_change_between_calls(name)
+            # The run may be stopped in this loop, and its last scan must go on from there.
+            if name in stamps:
+                self._stamps[name] = stamps[name]
+            else:
+                del self._stamps[name]
         if self._call:
             for folder in differing(self._folder_modes, folder_modes):
                 self.old_folder_modes.setdefault(folder, self._folder_modes.get(folder, NO_FOLDER))
@@ -1922,27 +1935,27 @@ class Backup:
         self.latest = {name: stamps.get(name) for name in self.changes if self._is_in_patch(name)}
 
     def _note_change_by(self, call: Words, name: str, companions: int) -> None:
-        change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
-        last_state = change.state or self._original_state(name)
-        change.state = self._state_of(name)
-        if call.mention(name):
-            change.is_named = True
-        elif last_state and last_state != change.state:
+        state, is_named = self._state_of(name), call.mention(name)
+        if not is_named and self._last_state(name) not in ("", state):
             self._unread.add(name)  # The user may have saved it while the call ran.
+        change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
+        change.state = state
+        change.is_named |= is_named
         change.companions = min(change.companions, companions)
-        is_deleted = not change.state
+        is_deleted = not state
         change.is_models_work = is_deleted or self._looks_like_models_work(name, change)
-        if self._is_as_before(name, change.state):
+        if self._is_as_before(name, state):
             del self.changes[name]
 
     def _note_change_between_calls(self, name: str) -> None:
-        change = self.changes.get(name)
-        last_state = change.state if change else self._original_state(name)
+        change, last_state = self.changes.get(name), self._last_state(name)
         if last_state and last_state == self._state_of(name) and not self._has_wal(name):
             return  # Only the stamp is new, as after a sync tool's tag or a save of the same bytes.
-        # While a job of the model's runs in the background, we cannot tell who changed an old file.
+        # While a job of the model's runs in the background, we cannot tell who has done this.
         if self._has_job and name in self._stamps:
             change = self.changes.setdefault(name, Change(is_new=False))
+        elif self._has_job and not change:
+            self.made_during_job.add(name)  # It counts as the user's, but the undo names it.
         if change:
             change.is_shared = True
             change.is_models_work = self._looks_like_models_work(name, change)
@@ -1960,7 +1973,11 @@ class Backup:
         if not stamp:
             return ""
         is_worth_reading = name in self.originals or stamp.mtime >= self.started
-        return state_of(self.workspace / name, MAX_HASHED if is_worth_reading else 0)
+        return state_of(self.workspace / name, may_read=is_worth_reading)
+
+    def _last_state(self, name: str) -> str:
+        """The state in which the model knows the file, or "" if it knows of none."""
+        return self.changes[name].state if name in self.changes else self._original_state(name)
 
     def _original_state(self, name: str) -> str:
         return state_of(self.originals[name].path) if name in self.originals else ""
@@ -1987,11 +2004,11 @@ class Backup:
         return change.is_new or not (was_binary or is_binary(file))
 
     def _is_in_patch(self, name: str) -> bool:
-        change = self.changes[name]
-        if not change.is_models_work:
-            return False
-        # A database counts only as a whole, all old or all new. An ordinary file has no other part.
-        for part in self.other_parts_of(name):
+        change, other_parts = self.changes[name], self.other_parts_of(name)
+        if not other_parts:  # It is an ordinary file.
+            return change.is_models_work
+        # A database counts only as a whole: the model has changed all its parts, or made them all.
+        for part in [name, *other_parts]:
             other = self.changes.get(part)
             if not (other and other.is_models_work and other.is_new == change.is_new):
                 return False
@@ -2013,7 +2030,7 @@ class Backup:
         return contents_of(Path(self.originals[name].path)) if name in self.originals else None
 
     def files_to_check(self) -> list[str]:
-        """The patch less its deleted files. A formatter's or a build's many files come last."""
+        """What a call named comes first. A formatter's or a build's many files come last."""
 
         def rank(name: str) -> tuple[bool, int, bool, bool]:
             change = self.changes[name]
@@ -2024,7 +2041,7 @@ class Backup:
                 self.watch.is_ignored(name),
             )
 
-        return sorted(filter(self.latest.get, self.files()), key=rank)
+        return sorted(self.files(), key=rank)
 
 
 class Copy(NamedTuple):
@@ -2140,21 +2157,22 @@ class UndoFolder:
     def save(self) -> str:
         """Return the command that runs the script, or "" if there is nothing to undo."""
         backup, modes_now = self.backup, self.backup.watch.folder_modes
-        # Each folder that the run has changed, with its mode before and after.
-        folders = {
-            folder: (old_mode, modes_now.get(folder, NO_FOLDER))
+        old_folder_modes = {
+            folder: old_mode
             for folder, old_mode in backup.old_folder_modes.items()
             if old_mode != modes_now.get(folder, NO_FOLDER)
         }
-        has_lost_folder = any(new_mode == NO_FOLDER for _, new_mode in folders.values())
+        has_lost_folder = any(folder not in modes_now for folder in old_folder_modes)
+        has_work = bool(backup.latest) or has_lost_folder
         self._drop_needless_copies()
-        if not (backup.latest or has_lost_folder or backup.originals or backup.saves):
+        try:
+            self._choose()
+        finally:  # Whatever else fails, the old versions must outlive the run.
+            if has_work or backup.originals or backup.saves:
+                self._keep_old_versions()
+        if not has_work:
             return ""
-        self._choose()
-        self._keep_old_versions()
-        if not (backup.latest or has_lost_folder):
-            return ""
-        self._write_script(folders)
+        self._write_script(old_folder_modes)
         self._keep_new_versions()
         return shlex.join([sys.executable, str(self.path / "undo.py")])
 
@@ -2177,47 +2195,47 @@ class UndoFolder:
 
     def _choose(self) -> None:
         moved = self._moved_files()
-        taken = self.old | moved | set(filter(self._is_models_new_file, self.backup.latest))
+        taken = self.old | moved.keys() | set(filter(self._is_models_new_file, self.backup.latest))
+        old_endings = {Path(name).suffix for name in self.old}
         for name, change in self.changes.items():
-            change.stays = not taken.issuperset([name, *self.backup.other_parts_of(name)])
-            if name in moved:
-                change.state, change.is_shared = state_of(self.backup.workspace / name), False
-                change.may_be_output = name in self.aside
-            elif not change.is_named:
-                change.may_be_output = change.is_new or self._has_only_grown(name)
+            if name in moved:  # It equals an original, so nobody's work is in it.
+                change.state, change.is_shared = moved[name], False
+            change.stays = any(it not in taken for it in [name, *self.backup.other_parts_of(name)])
+            change.may_be_output = self._may_be_output(name, old_endings)
 
-    def _moved_files(self) -> set[str]:
-        """The new files that equal an original which goes back, in all but their mode."""
+    def _moved_files(self) -> dict[str, str]:
+        """The new files that hold the same as an original which goes back, with their states."""
 
-        def contents(path: str | Path) -> str:
-            return state_of(path).partition(" ")[2]
+        def without_mode(state: str) -> str:
+            return state.partition(" ")[2]
 
-        new = [name for name, change in self.changes.items() if change.is_new]
-        new_sizes = {self.stamps[name].size for name in new}
         copies = [copy for name, copy in self.backup.originals.items() if name in self.old]
+        new = [name for name in self.stamps if name in self.changes and self.changes[name].is_new]
         # Only files of the same size need to be read.
-        known = {contents(copy.path) for copy in copies if copy.size in new_sizes}
-        old_sizes = {copy.size for copy in copies}
-        candidates = [name for name in new if self.stamps[name].size in old_sizes]
-        return {name for name in candidates if contents(self.backup.workspace / name) in known}
+        sizes = {copy.size for copy in copies} & {self.stamps[name].size for name in new}
+        known = {without_mode(state_of(copy.path)) for copy in copies if copy.size in sizes}
+        candidates = [name for name in new if self.stamps[name].size in sizes]
+        states = {name: state_of(self.backup.workspace / name) for name in candidates}
+        return {name: state for name, state in states.items() if without_mode(state) in known}
 
     def _is_models_new_file(self, name: str) -> bool:
-        change = self.changes[name]
-        if not change.is_new or change.is_shared:  # A server's log changes between calls.
+        change, stamp = self.changes[name], self.stamps.get(name)
+        if not (change.is_new and stamp):
             return False
         # A file from before the run was moved in from elsewhere, or merely not watched until now.
-        is_older_than_run = self.stamps[name].mtime < self.backup.started
+        is_older_than_run = stamp.mtime < self.backup.started
         may_be_upload = not change.is_named and is_binary(self.backup.workspace / name)
         return not (is_older_than_run or may_be_upload)
 
-    def _has_only_grown(self, name: str) -> bool:
-        """An old file looks like a log if git does not track it, and its beginning has stayed."""
-        copy, stamp = self.backup.originals.get(name), self.stamps.get(name)
-        if name in self.backup.watch.tracked or not (copy and stamp):
+    def _may_be_output(self, name: str, old_endings: set[str]) -> bool:
+        """Whether a later change to this file is likely a program's, and not the user's work."""
+        change = self.changes[name]
+        if re.search(OUTPUT_NAMES, name) and name not in self.backup.watch.tracked:
+            return True
+        # If Python files go back, a new one such as a migration must not stay behind them.
+        if not change.is_new or Path(name).suffix in old_endings:
             return False
-        size = min(copy.size, MAX_SMALL)
-        begins_alike = head_of(copy.path, size) == head_of(self.backup.workspace / name, size)
-        return begins_alike and stamp.size > copy.size
+        return change.is_shared or not change.is_named
 
     # Filling the folder
 
@@ -2242,26 +2260,26 @@ class UndoFolder:
             self.changes[name].old_version = f"{place}/{name}" if is_renamed else ours
             self.changes[name].had_hard_links = copy.had_hard_links
 
-    def _write_script(self, folders: dict[str, tuple[int, int]]) -> None:
+    def _write_script(self, old_folder_modes: dict[str, int]) -> None:
         if not UNDO_CODE:
             raise OSError(f"the undo's own code is in no file; old versions are in {self.path}")
         plan = {
             "workspace": str(self.backup.workspace),
             "changes": {name: vars(change) for name, change in self.changes.items()},
-            "folders": folders,
+            "old_folder_modes": old_folder_modes,
             "too_large": self.backup.watch.too_large,
+            "made_during_job": sorted(self.backup.made_during_job),
         }
         (self.path / "plan.json").write_text(json.dumps(plan))
         script = f"{UNDO_IMPORTS}\n{UNDO_CODE}\nsys.exit(undo_from_command_line())\n"
         (self.path / "undo.py").write_text(script, encoding="utf-8")
 
     def _keep_new_versions(self) -> None:
-        """The undo does not need these. They are for the diff, and for a save during a call."""
+        """These are only for the diff, so a large new file is not worth its copy."""
         for place in ("before", "after"):
             with suppress(OSError):
                 (self.path / place).mkdir()
-        # The old files come first, since the undo overwrites them and the disk may fill up.
-        for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
+        for name in self.backup.latest:
             file = self.backup.workspace / name
             if name in self.stamps and (name in self.backup.originals or is_small_file(file)):
                 self._put(copy_file, file, f"after/{name}")
@@ -2280,7 +2298,7 @@ class UndoFolder:
 # ---- undo.py begins ----
 # The undo takes back the whole patch, or touches nothing, and it deletes no file. First it checks
 # every file. If nothing is in the way, the new files move out into .undone/, and the old ones go
-# back. Then it looks again, and says what is still not as it was.
+# back, while .undone/ keeps what they replace. Last, it says what is still not as it was.
 #
 # The agent shares this code, and copies it into each undo's folder as the script undo.py. So it may
 # use nothing but the standard library.
@@ -2298,11 +2316,11 @@ NO_COPY = "cannot go back, because no copy of its old version could be kept."
 OTHER_AGE = "belongs to a database that the undo changes, and would not match it. Stop your app."
 IN_THE_WAY = "is not the run's work alone, and stands where an old file or folder must go."
 NO_PERMISSION = "cannot be changed with your permissions."
-MOVED_HERE = "may be {!r}, which has gone and has no copy. If so, move its folder back yourself."
-HOW_TO_GO_ON = """Nothing was changed. Clear that up and try again, or add --force. The undo then \
-does what it can, and moves your later versions to .undone/ in the workspace."""
+MOVED_HERE = "seems to have been {!r}, and is not watched. Move it back yourself."
+HOW_TO_GO_ON = """Nothing was changed. To go on all the same, add --force. The undo then does what \
+it can, and moves your later versions to .undone/ in the workspace."""
 # What the undo has left.
-STILL_NEW = "is new, but may not be the model's work. If you do not want it, delete it."
+STILL_NEW = "is new here, but may be yours or your app's. Look at it before you delete it."
 STILL_CHANGED = "has changed, but a build or your app may own it. Its old version is {!r}."
 DATABASE_HINT = " To go back to that, stop your app, move any -wal away, and copy the old files."
 
@@ -2324,15 +2342,15 @@ class Change:
     had_hard_links: bool = False
 
 
-def state_of(path: str | Path, max_hashed: int = MAX_HASHED) -> str:
-    """Two files are the same if their states are. What is no file or link has the state ""."""
+def state_of(path: str | Path, may_read: bool = True) -> str:
+    """A file's mode and contents in a few words. What is no file or link has the state ""."""
     with suppress(OSError):
         facts = os.lstat(path)
         if stat.S_ISLNK(facts.st_mode):
-            return f"link to {os.readlink(path)}"
+            return f"link {os.readlink(path)}"
         if not stat.S_ISREG(facts.st_mode):
             return ""
-        if facts.st_size > max_hashed or not os.access(path, os.R_OK):
+        if facts.st_size > MAX_HASHED or not (may_read and os.access(path, os.R_OK)):
             return f"{facts.st_mode:o} {facts.st_size} bytes from {facts.st_mtime_ns}"
         digest = hashlib.sha256()
         with open(path, "rb") as file:
@@ -2344,8 +2362,10 @@ def state_of(path: str | Path, max_hashed: int = MAX_HASHED) -> str:
 
 def copy_file(source: str | Path, target: str | Path) -> None:
     """The copy has the same state. Only a huge one keeps its time, or `make` would miss an undo."""
-    shutil.copy(source, target, follow_symlinks=False)  # This writes in place.
+    shutil.copyfile(source, target, follow_symlinks=False)  # This writes in place.
     facts = os.lstat(source)
+    if facts.st_mode != os.lstat(target).st_mode:  # Only a file's owner may set its mode.
+        shutil.copymode(source, target, follow_symlinks=False)
     if facts.st_size > MAX_HASHED:
         os.utime(target, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
@@ -2442,11 +2462,17 @@ class Plan:
         self.folder, self.workspace = folder, Path(plan["workspace"])
         self.changes = {name: Change(**facts) for name, facts in plan["changes"].items()}
         self.too_large: list[str] = plan["too_large"]
-        folders: dict[str, list[int]] = plan["folders"]  # Each has its mode before and after.
-        self.folder_modes = {name: old for name, (old, _) in folders.items() if old > NO_FOLDER}
-        self.new_folders = {name for name, (old, _) in folders.items() if old == NO_FOLDER}
-        self.new_unwatched = {name for name in self.new_folders if folders[name][1] == UNWATCHED}
-        self.old_unwatched = {name for name, (old, _) in folders.items() if old == UNWATCHED}
+        self.made_during_job: list[str] = plan["made_during_job"]
+        self.folder_modes: dict[str, int] = {}  # the old folders that must come back as they were
+        self.new_folders: set[str] = set()
+        self.old_unwatched: set[str] = set()
+        for name, old_mode in plan["old_folder_modes"].items():
+            if old_mode == NO_FOLDER:
+                self.new_folders.add(name)
+            elif old_mode == UNWATCHED:
+                self.old_unwatched.add(name)
+            else:
+                self.folder_modes[name] = old_mode
 
     def old_version(self, name: str) -> Path | None:
         """The file's original, if it had one and that is still there."""
@@ -2454,6 +2480,17 @@ class Plan:
         if change and change.old_version and os.path.lexists(self.folder / change.old_version):
             return self.folder / change.old_version
         return None
+
+    def is_written_in_place(self, name: str) -> bool:
+        """That keeps a file's owner and hard links. But through a new link it would hit another."""
+        file, change = self.workspace / name, self.changes[name]
+        if file.is_symlink() or (self.folder / change.old_version).is_symlink():
+            return False
+        try:
+            file.open("r+b").close()  # It may be missing, read-only, or a program that is running.
+        except OSError:
+            return False
+        return change.had_hard_links or file.stat().st_nlink == 1
 
     def is_as_before(self, name: str, state: str) -> bool:
         if old_version := self.old_version(name):
@@ -2488,16 +2525,16 @@ class Steps:
         if self.plan.is_as_before(name, state):
             self._as_before.add(name)
         elif has_changed_again and change.may_be_output:
-            return
+            return  # It stays, and the report names it.
         elif not (change.is_new or self.plan.old_version(name)):
             self.obstacles[name] = NO_COPY
         else:
             (self.moving_out if change.is_new else self.going_back).add(name)
             if has_changed_again:
-                self._note_obstacle(name, CHANGED_BETWEEN if change.is_shared else CHANGED_SINCE)
+                self._leave_to_force(name, CHANGED_BETWEEN if change.is_shared else CHANGED_SINCE)
 
-    def _note_obstacle(self, name: str, reason: str) -> None:
-        """What lies there is the user's, so --force must move it out before it goes on."""
+    def _leave_to_force(self, name: str, reason: str) -> None:
+        """Note an obstacle, and that --force would move it out."""
         self.obstacles.setdefault(name, reason)
         if self.tree.has(name):
             self.moving_out.add(name)
@@ -2511,7 +2548,7 @@ class Steps:
             return
         for part in filter(self.tree.has, parts):
             if not (part in self.moving_out or part in self.going_back or part in self._as_before):
-                self._note_obstacle(part, OTHER_AGE)
+                self._leave_to_force(part, OTHER_AGE)
         if any(part in self.obstacles for part in parts):
             parts.add(f"{database_of(name)}-shm")  # It is the index of the -wal.
             self.moving_out.update(filter(self.tree.has, parts))
@@ -2524,68 +2561,58 @@ class Steps:
             folders.update(folders_above(name))
         for found in map(self.tree.spelling_of, folders):
             if not (self.tree.is_folder(found) or self._will_be_gone(found)):
-                self._note_obstacle(found, IN_THE_WAY)
+                self._leave_to_force(found, IN_THE_WAY)
         for name in self.going_back:
             found = self.tree.spelling_of(name)
-            is_the_file = found == name and not self.tree.is_folder(name)
-            if not (is_the_file or self._will_be_gone(found)):
-                self._note_obstacle(found, IN_THE_WAY)
+            is_something_else = found != name or self.tree.is_folder(name)
+            if is_something_else and not self._will_be_gone(found):
+                self._leave_to_force(found, IN_THE_WAY)
 
     def _will_be_gone(self, name: str) -> bool:
         if name in self.moving_out or not self.tree.has(name):
             return True
         if name not in self.plan.new_folders or not self.tree.is_folder(name):
             return False
-        return all(it.endswith(LITTER) or self._will_be_gone(it) for it in self.tree.entries(name))
+        entries = self.tree.entries(name)
+        return all(os.path.basename(it) in LITTER or self._will_be_gone(it) for it in entries)
 
     def _check_permissions(self) -> None:
         for name in self.moving_out | self.going_back:
-            if name not in self.moving_out and self.tree.has(name):  # It is written in place.
-                path = self.tree.top + name
-                is_allowed = os.access(path, os.W_OK) or os.lstat(path).st_uid == os.getuid()
-            else:
-                nearest_folder = next(filter(self.tree.is_folder, folders_above(name)), "")
-                is_allowed = os.access(self.tree.top + nearest_folder, os.W_OK)
-            if not is_allowed:
+            nearest_folder = next(filter(self.tree.is_folder, folders_above(name)), "")
+            if os.access(self.tree.top + nearest_folder, os.W_OK):
+                continue
+            if name in self.moving_out or not self.plan.is_written_in_place(name):
                 self.obstacles.setdefault(name, NO_PERMISSION)
 
     def _check_unwatched(self) -> None:
         """If the run has moved a repository, the undo would part its files from their .git."""
-        gone = [name for name in sorted(self.plan.old_unwatched) if not self.tree.has(name)]
-        if gone:
-            for name in filter(self.tree.has, self.plan.new_unwatched):
-                self.obstacles.setdefault(name, MOVED_HERE.format(gone[0]))
+        gone = {os.path.basename(it): it for it in self.plan.old_unwatched if not self.tree.has(it)}
+        for name in filter(self.tree.has, self.plan.new_folders):
+            if old_name := gone.get(os.path.basename(name)):
+                self.obstacles.setdefault(name, MOVED_HERE.format(old_name))
 
 
 class Undo:
-    """Takes the steps. One that fails is noted, and the others are still taken."""
+    """Takes the steps, and notes each for the report."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.workspace = plan, plan.workspace
         self.done: list[str] = []
-        self.failures: dict[str, str] = {}
 
     def run(self, steps: Steps) -> None:
-        # A file that cannot be moved out ends the undo, since the next steps might overwrite it.
         for name in counted("Moving out", steps.moving_out):
             if steps.moving_out.isdisjoint(folders_above(name)):  # Else it has gone with a folder.
-                self.done.append(f"Moved out: {name!r}, to {self._move_out(name)!r}")
+                self._move_out(name)
+                self.done.append(f"Moved out: {name!r}")
         for folder in sorted(self.plan.new_folders, reverse=True):  # The deepest come first.
             if steps.tree.is_folder(folder):
-                self._try(self._remove_if_empty, folder)
+                self._remove_if_empty(folder)
         for folder in sorted(self.plan.folder_modes):
-            self._try(self._make_folder, folder)
+            self._make_folder(folder)
         for name in counted("Putting back", steps.going_back):
-            self._try(self._put_back, name)
+            self._put_back(name)
         for folder, mode in self.plan.folder_modes.items():
-            with suppress(OSError):
-                (self.workspace / folder).chmod(mode)
-
-    def _try(self, step: Callable[[str], None], name: str) -> None:
-        try:
-            step(name)
-        except OSError as error:
-            self.failures[name] = f"could not be undone: {error.strerror}."
+            (self.workspace / folder).chmod(mode)
 
     @functools.cached_property
     def _undone(self) -> Path:
@@ -2594,13 +2621,16 @@ class Undo:
         top.mkdir(exist_ok=True)
         with suppress(FileExistsError), open(top / ".gitignore", "x") as rules:
             rules.write("*\n")
-        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=top))
+        folder = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=top)
+        self.done.append(f"Whatever moves out or is replaced is kept in {folder}")
+        return Path(folder)
 
-    def _move_out(self, name: str) -> str:
-        target = self._undone / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(self.workspace / name, target)
-        return str(target.relative_to(self.workspace))
+    def _place_for(self, name: str) -> Path:
+        (self._undone / name).parent.mkdir(parents=True, exist_ok=True)
+        return self._undone / name
+
+    def _move_out(self, name: str) -> None:
+        shutil.move(self.workspace / name, self._place_for(name))
 
     def _remove_if_empty(self, folder: str) -> None:
         if not (self.workspace / folder).is_dir():  # It has moved out as a whole.
@@ -2621,44 +2651,43 @@ class Undo:
         path.chmod(self.plan.folder_modes[folder] | stat.S_IRWXU)
 
     def _put_back(self, name: str) -> None:
-        """A file is written in place, so that its owner and its hard links stay."""
-        change = self.plan.changes[name]
-        file, old = self.workspace / name, self.plan.folder / change.old_version
+        """What it replaces is kept, since a save by the user during a call may be in it."""
+        file = self.workspace / name
+        if self.plan.is_written_in_place(name):
+            copy_file(file, self._place_for(name))
+        elif os.path.lexists(file):
+            self._move_out(name)
         file.parent.mkdir(parents=True, exist_ok=True)
-        if os.path.lexists(file):
-            has_new_hard_link = file.lstat().st_nlink > 1 and not change.had_hard_links
-            if file.is_symlink() or old.is_symlink() or has_new_hard_link:
-                file.unlink()  # Writing through a link would hit another file.
-            elif not os.access(file, os.W_OK):
-                file.chmod(stat.S_IRUSR | stat.S_IWUSR)
-        copy_file(old, file)
+        copy_file(self.plan.folder / self.plan.changes[name].old_version, file)
         self.done.append(f"Put back: {name!r}")
 
 
-def what_is_left(plan: Plan, failures: dict[str, str]) -> dict[str, str]:
+def what_is_left(plan: Plan) -> dict[str, str]:
     """Look at the workspace again, and say of all that is not as it was why that is."""
-    tree, left = Tree(plan.workspace), {}
-    for name, change in plan.changes.items():
-        if plan.is_as_before(name, tree.state_of(name)):
-            continue
-        old_version = plan.old_version(name)
-        if not old_version:
-            left[name] = STILL_NEW if change.is_new else NO_COPY
-        elif name in failures:
-            left[name] = f"{failures[name]} Its old version is {str(old_version)!r}."
-        else:
-            left[name] = STILL_CHANGED.format(str(old_version))
-            if name != database_of(name) or head_of(old_version, 13) == b"SQLite format":
-                left[name] += DATABASE_HINT
+    tree = Tree(plan.workspace)
+    changed = [it for it in sorted(plan.changes) if not plan.is_as_before(it, tree.state_of(it))]
+    # The new files come first, or a build's hundreds would bury the line about a database.
+    new = [name for name in changed if plan.changes[name].is_new]
+    left = dict.fromkeys([*new, *filter(tree.has, plan.made_during_job)], STILL_NEW)
     explained = {folder for name in left for folder in folders_above(name)}
-    for folder in filter(tree.is_folder, plan.new_folders - explained):
-        left[folder] = "is a new folder, but holds files that may not be the model's work."
-    for folder in plan.old_unwatched.union(plan.folder_modes):
-        if folder and not tree.has(folder):
-            left[folder] = failures.get(folder, "has gone. It was not watched, so it has no copy.")
+    for folder in filter(tree.is_folder, sorted(plan.new_folders - explained)):
+        left[folder] = "is a new folder, but what it still holds may not be the model's work."
     for folder in plan.too_large:
         left[f"./{folder}"] = "held too many files to watch, so the run may have changed some."
+    for folder in plan.old_unwatched:
+        if not tree.has(folder):
+            left[folder] = "is no longer here. It was not watched, so it has no copy."
+    for name in changed:
+        if not plan.changes[name].is_new:
+            left[name] = how_to_get_back(name, plan.old_version(name))
     return left
+
+
+def how_to_get_back(name: str, old_version: Path | None) -> str:
+    if not old_version:
+        return NO_COPY
+    is_database = name != database_of(name) or head_of(old_version, 13) == b"SQLite format"
+    return STILL_CHANGED.format(str(old_version)) + (DATABASE_HINT if is_database else "")
 
 
 def counted(doing: str, names: Collection[str]) -> Iterator[str]:
@@ -2693,14 +2722,15 @@ def undo_from_command_line() -> int:
         undo.run(steps)
     except OSError as error:
         sys.exit("\n".join([*undo.done, f"The undo stopped early, and can be run again: {error}"]))
-    left = what_is_left(plan, undo.failures)
-    for line in undo.done + [f"Left: {name!r} {reason}" for name, reason in sorted(left.items())]:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The work is done, so `| head` may end it.
+    left = what_is_left(plan)
+    for line in undo.done + [f"Left: {name!r} {reason}" for name, reason in left.items()]:
         print(line)
     if left:
-        print(f"Not all is as it was before the run: see the {len(left)} marked Left, above.")
+        print("Not all is as it was before the run: see the lines above that start with Left.")
     else:
-        print("All is as it was before the run.")
-    return 1 if left.keys() & undo.failures.keys() else 0
+        print("All is as it was before the run. Only packages and caches were not watched.")
+    return 0
 
 
 # ---- undo.py ends ----
@@ -2901,7 +2931,9 @@ class Syntax:
         self._compile = functools.cache(self._run_compiler)  # Most calls change no file.
 
     def check(self) -> None:
-        names = [name for name in self.patch.files_to_check() if name.endswith(SOURCE_ENDINGS)]
+        sources = [name for name in self.patch.files_to_check() if name.endswith(SOURCE_ENDINGS)]
+        names = [name for name in sources if os.path.isfile(self.shell.workspace / name)]
+        names.sort(key=lambda name: name not in self.errors)  # A known error is not crowded out.
         errors = {name: self._new_error(name) for name in names[:MAX_COMPILED]}
         self.errors = {name: error for name, error in errors.items() if error}
         self.unchecked = names[MAX_COMPILED:]
@@ -2909,7 +2941,7 @@ class Syntax:
     def _new_error(self, name: str) -> str:
         """A file that never compiled, such as a template, is not the model's fault."""
         source = contents_of(self.shell.workspace / name)
-        if source is None:  # The file was deleted.
+        if source is None:  # We may not read it.
             return ""
         error = self._error_in(name, source)
         if error and any(self._error_in(name, old) for old in self._old_versions(name, source)):
@@ -2917,11 +2949,11 @@ class Syntax:
         return error
 
     def _old_versions(self, name: str, source: bytes) -> Iterator[bytes]:
-        """A new file may be a deleted one that has moved, with the same text or the same name."""
+        """What a file held before the run, here or, if it has been moved, in its old place."""
         if (old := self.patch.old_contents(name)) is not None:
             yield old
             return
-        for deleted in deleted_files(self.patch):
+        for deleted in deleted_files(self.patch):  # A moved file has kept its text, or its name.
             old = self.patch.old_contents(deleted) if deleted.endswith(SOURCE_ENDINGS) else None
             if old and (old == source or os.path.basename(deleted) == os.path.basename(name)):
                 yield old
@@ -2934,14 +2966,16 @@ class Syntax:
         python = shutil.which("python", path=path) or shutil.which("python3", path=path)
         python = python or sys.executable
         error = self._compile(python, name, source)
-        if error and not self._is_trusted(python):
+        if not error:
+            return ""
+        if self._compile(python, "empty.py", b""):  # This Python does not even start.
             return self._compile(sys.executable, name, source)
-        return error
-
-    def _is_trusted(self, python: str) -> bool:
-        """One that is merely on the user's PATH may be too old, and any may fail to start."""
-        is_projects = self.trusts_path or Path(python).is_relative_to(self.shell.workspace)
-        return is_projects and not self._compile(python, "empty.py", b"")
+        if self.trusts_path or Path(python).is_relative_to(self.shell.workspace):
+            return error
+        # One that is merely on the user's PATH may be too old for the project, so ours must agree.
+        # The older of the two may stumble over sound code, so the later line is the real error's.
+        our_error = self._compile(sys.executable, name, source)
+        return max(our_error, error, key=line_of) if our_error else ""
 
     def _run_compiler(self, python: str, name: str, source: bytes) -> str:
         try:
@@ -2949,6 +2983,11 @@ class Syntax:
         except OSError as complaint:
             return f"{complaint}\n"
         return ""
+
+
+def line_of(error: str) -> int:
+    found = re.search(r"line (\d+)", error)
+    return int(found[1]) if found else 0
 
 
 def notebook_error(name: str, source: bytes) -> str:
@@ -2980,8 +3019,8 @@ class Job(ABC):
         self.is_in_git = False  # `prepare` finds that out.
         self.patch_is_current = False  # whether the last look at the files has worked
         self.server_failed = False  # whether the client gave up on the server
-        self.time_outs = 0  # how many of the shell's we have seen
-        self.patch_at_time_out: object = None  # as it was then, if this reply has had a time-out
+        self.call_timed_out = False  # whether the call that has just run did
+        self.may_hang = False  # whether one in this reply did, and no file has changed since
 
     @abstractmethod
     def rules(self) -> list[str]:
@@ -3056,9 +3095,10 @@ class Job(ABC):
         timeout: seconds, default 60."""
         timeout = timeout or 60
         # If the code loops for ever, each later test in this reply would wait as long as the first.
-        may_hang_too = self.patch_at_time_out == self.patch.latest and timeout > SHORT_TIMEOUT
-        output, _ = self.run_command(command, SHORT_TIMEOUT if may_hang_too else timeout)
-        if may_hang_too and self.shell.time_outs > self.time_outs:
+        is_shortened = self.may_hang and timeout > SHORT_TIMEOUT
+        output, _ = self.run_command(command, SHORT_TIMEOUT if is_shortened else timeout)
+        self.call_timed_out = self.shell.has_timed_out
+        if self.call_timed_out and is_shortened:
             output += SHORT_TIMEOUT_NOTE
         return output or "(no output)"
 
@@ -3070,11 +3110,12 @@ class Job(ABC):
     def after_call(self) -> str:
         """Look at the files. After a reply's last call, return syntax errors, time and advice."""
         self.checkpoint()
-        if self.shell.time_outs > self.time_outs:
-            self.time_outs, self.patch_at_time_out = self.shell.time_outs, self.patch.latest
-        if len(unanswered_calls(self.messages)) > 1:  # The next call may mend what this one broke.
+        if self.call_timed_out:
+            self.may_hang, self.call_timed_out = True, False
+        # This call has no result yet. If others wait too, they may mend what it has broken.
+        if len(unanswered_calls(self.messages)) > 1:
             return ""
-        self.patch_at_time_out = None
+        self.may_hang = False
         remarks = [f"{self.clock.seconds_left():.0f} s left", *self.advice()]
         return f"\n{''.join(self.syntax.errors.values())}[{'. '.join(remarks)}]"
 
@@ -3084,10 +3125,11 @@ class Job(ABC):
         try:
             self.patch.update()
             self.patch_is_current = True
-        except OSError:  # Snapshots fail outside git, or if a command has damaged it. We can go on.
+        except OSError:  # The run can go on without knowing its patch.
             self.patch_is_current = False
         self.syntax.check()
         if self.patch.latest != earlier:
+            self.may_hang = False
             self.client.on_event("patch", self.patch.files())
 
     def advice(self) -> list[str]:
@@ -3143,7 +3185,8 @@ class Job(ABC):
         """Tell the user how the run has ended, and then what it has changed."""
         turns = "1 turn" if self.turn == 1 else f"{self.turn} turns"
         seconds = self.clock.seconds_used()
-        reason = "The model has finished." if result.status == "success" else result.answer
+        finished = "The model has finished." if result.changed else "The model left no patch."
+        reason = finished if result.status == "success" else result.answer
         outcome = f"Outcome: {result.status}, after {turns} and {seconds:.0f} s. {reason}"
         self.tell_user(" ".join(outcome.split()))
         groups = {title: names for title, names in self.file_groups().items() if names}
@@ -3162,7 +3205,7 @@ class Job(ABC):
             "New files": set(self.patch.files()) - old,
             "Deleted files": deleted,
             "These files do not compile": self.syntax.errors,
-            "Too many files to check the syntax of these too": self.syntax.unchecked,
+            f"Not checked for syntax, as the limit is {MAX_COMPILED} files": self.syntax.unchecked,
         }
 
 
@@ -3179,7 +3222,7 @@ class EverydayJob(Job):
     def prepare(self) -> None:
         super().prepare()
         if self.shell.private.is_relative_to(self.shell.workspace):
-            self.tell_user("The backup must lie in this workspace, where a command could harm it.")
+            self.tell_user("No temporary folder is outside the workspace, so the backup is at risk.")
 
     def rules(self) -> list[str]:
         rules = ["Git only reads. If the issue is only a question, answer it and change nothing."]
@@ -3398,7 +3441,8 @@ class Snapshots:
         return differences
 
     def _untracked(self) -> set[str]:
-        listing = ["ls-files", "-z", "--others", "--exclude-standard", "--exclude=__pycache__"]
+        listing = ["ls-files", "-z", "--others", "--exclude-standard"]
+        listing += ["--exclude=__pycache__", "--exclude=.DS_Store"]
         return set(split_names(self.git(*listing, *self._scope)))
 
     def _add_untracked(self, untracked: set[str]) -> None:
@@ -3651,9 +3695,10 @@ class Printer:
 def argument_lines(arguments: Json) -> Iterator[str]:
     """Show a call's arguments so that every line of a text keeps its indentation."""
     for name, value in arguments.items():
-        lines = clip(str(value), 1000).removesuffix("\n").split("\n")
+        lines = re.split(r"\r?\n", clip(str(value), 1000))
         if name in EDIT_SIGNS:
-            yield from (f"{EDIT_SIGNS[name]} {line}" for line in lines)
+            if value:  # An edit that only deletes adds no line.
+                yield from (f"{EDIT_SIGNS[name]} {line}" for line in lines)
         elif len(lines) == 1:
             yield f"{name}: {lines[0]}"
         else:

@@ -1,7 +1,10 @@
 """Which files an everyday run watches and copies, whose change each is, and what is set aside."""
 
+import itertools
+import os
 import resource
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -20,6 +23,7 @@ from support import (
     moved_out,
     run,
     saving,
+    tree_of,
     undo,
 )
 
@@ -77,10 +81,10 @@ def test_text_that_no_call_names_comes_back(repo, attempt, script, is_in_git):
     repo.write({f"src/m{n}.txt": "old\n" for n in range(1100)})
     if not is_in_git:
         shutil.rmtree(repo.path / ".git")
-    before = contents_of(repo.path)
+    before = tree_of(repo.path)
     result = attempt(script("sed -i 's/old/new/; s/-/*/' src/* calc.py"), edit("*", "+"))
     assert len(result.changed) == 1101 and undo(result).returncode == 0
-    assert contents_of(repo.path) == before
+    assert tree_of(repo.path) == before
 
 
 @pytest.mark.parametrize("command", ["sed -i s/1/2/", "sed -i /out/d", r"sed -i 's/$/\r/'", "rm"])
@@ -133,7 +137,7 @@ def test_what_the_run_has_taken_back_itself_is_no_change(unlisted, attempt, maki
 def test_a_named_new_file_is_a_change_and_moves_out(unlisted, attempt):
     result = attempt(FIX, bash("echo 1 > .env"), write(".env", "2"))
     assert result.changed == [".env", "calc.py"] and ".env" in undo(result).stdout
-    assert moved_out(unlisted.path) == {".env": b"2"}
+    assert moved_out(unlisted.path)[".env"] == b"2" and not (unlisted.path / ".env").exists()
 
 
 # What is set aside
@@ -215,6 +219,29 @@ def test_what_a_job_changes_between_calls_is_named_and_kept(repo, tmp_path, noti
     result = attempt(bash(f"({job}) &> /dev/null &"), let_the_job_work)
     assert result.changed == ["calc.py"] and undo(result).returncode == 1
     assert kept(notices, "before") == {"calc.py": BUGGY.encode()}
+
+
+def test_a_file_that_appears_while_a_job_runs_stays_and_is_named(repo, attempt):
+    done = undo(attempt(bash("sleep 60 &> /dev/null &"), saving(repo, {"made.py": ""}, FIX)))
+    assert done.returncode == 0 and "made.py" in done.stdout and repo.read("made.py") == ""
+
+
+@pytest.mark.parametrize("command", ["touch out/new{1..40}", "rm out/*"])
+def test_a_stop_while_changes_are_noted_muddles_nothing(repo, attempt, monkeypatch, command):
+    def stop_at_the_twentieth(name):
+        if str(name).startswith("out/") and next(count) == 20:
+            shutil.rmtree(repo.path / "out")  # A job's files may go when the job is killed.
+            signal.raise_signal(signal.SIGTERM)
+        return basename(name)
+
+    def last_call(request):
+        monkeypatch.setattr(os.path, "basename", stop_at_the_twentieth)
+        return bash(command)
+
+    count, basename = itertools.count(), os.path.basename
+    result = attempt(FIX, bash("mkdir out; touch out/{1..40}"), last_call)
+    assert (result.status, result.changed) == ("interrupted", ["calc.py"])
+    assert undo(result).returncode == 0 and repo.read("calc.py") == BUGGY
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells us that it has ended")
@@ -336,8 +363,10 @@ def during_copies(monkeypatch):
     """Plays an app that acts just after a file has been read for its copy."""
 
     def during_copies(action):
-        copy = shutil.copy
-        monkeypatch.setattr(shutil, "copy", lambda *it, **how: (copy(*it, **how), action(it[0])))
+        copy = shutil.copyfile
+        monkeypatch.setattr(
+            shutil, "copyfile", lambda *it, **how: (copy(*it, **how), action(it[0]))
+        )
 
     return during_copies
 

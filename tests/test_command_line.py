@@ -186,8 +186,13 @@ def test_an_edit_is_shown_as_in_a_diff_with_its_true_indentation(server, cli):
     assert shown in cli("--task", "Go").stderr
 
 
+def test_an_edit_that_only_deletes_shows_no_new_line(capsys):
+    Printer()("call", {"name": "edit", "arguments": {"old_string": "a\r\nb", "new_string": ""}})
+    assert capsys.readouterr().err.split()[2:] == ["-", "a", "-", "b"]
+
+
 def test_the_lines_of_a_long_argument_stay_aligned(capsys):
-    Printer()("call", {"name": "write", "arguments": {"content": "if a:\n    b\n"}})
+    Printer()("call", {"name": "write", "arguments": {"content": "if a:\n    b"}})
     first, second = capsys.readouterr().err.splitlines()[-2:]
     assert second.index("b") == first.index("if") + 4
 

@@ -183,7 +183,7 @@ MINE = {"calc.py": f"{BUGGY}# mine\n"}
     ("steps", "is_written"),
     [
         ([], False),
-        ([bash("ls")], False),
+        ([bash("wc *.py lib/calc.py")], False),
         ([edit("a - b", "b - a")], False),
         ([bash("cat calc.py")], True),
         ([write("calc.py", "# refused once")], True),
@@ -198,6 +198,12 @@ def test_write_spares_a_save_that_the_model_has_not_read(repo, attempt, steps, i
 def test_write_spares_a_save_during_a_call(repo, attempt, script):
     attempt(bash("cat calc.py"), script("echo '# mine' >> calc.py"), write("calc.py", FIXED))
     assert repo.read("calc.py") == MINE["calc.py"]
+
+
+def test_write_makes_a_file_anew_that_a_command_has_removed(repo, attempt):
+    repo.commit({"pkg/a.py": "old = 1"})
+    attempt(bash("rm -r pkg"), write("pkg/a.py", "new = 1"))
+    assert repo.read("pkg/a.py") == "new = 1"
 
 
 def test_write_spares_a_save_before_the_first_call(repo, attempt):

@@ -105,3 +105,10 @@ def test_a_sed_over_the_workspace_spares_the_backup(repo, attempt, monkeypatch):
     assert result.changed == ["calc.py"] and undo(result).returncode == 0
     assert repo.read("calc.py") == BUGGY
     shutil.rmtree(Path(result.undo.split()[-1]).parent)  # It lies outside this test's folder.
+
+
+def test_the_user_hears_if_no_temporary_folder_is_outside(repo, notices, attempt, monkeypatch):
+    access = os.access
+    monkeypatch.setenv("TMPDIR", str(repo.path))
+    monkeypatch.setattr(os, "access", lambda it, *how: Path(it).name != "tmp" and access(it, *how))
+    assert attempt(FIX).changed == ["calc.py"] and any("backup" in notice for notice in notices)

@@ -43,6 +43,16 @@ def test_a_stray_python_misjudges_nothing(
     assert attempt(step, write("new.py", "x = 1\n")).ok == is_ok
 
 
+def test_of_two_pythons_that_object_the_one_that_reads_further_is_shown(
+    server, tmp_path, attempt, monkeypatch
+):
+    newer = "#!/bin/sh\ngrep -q . || exit 0; echo 'line 3: the real error' >&2; exit 1"
+    write_files(tmp_path / "bin", {"python": newer})
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    attempt(write("new.py", "syntax of the future\n\n(\n"), STOP)
+    assert "the real error" in server.told(1)
+
+
 def test_in_the_contest_the_python_on_the_path_is_the_projects(tmp_path, attempt, monkeypatch):
     write_files(tmp_path / "bin", {"python": OLD_PYTHON})
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
@@ -72,6 +82,15 @@ def test_a_formatter_hides_no_error(server, repo, notices, attempt, files, sourc
     attempt(formatter, edit("a - b", "(a"), STOP, source_only=source_only)
     assert "SyntaxError" in server.told(2)
     assert any("app/m99.py" in notice and "app/m0.py" not in notice for notice in notices)
+
+
+@pytest.mark.parametrize("source_only", [True, False])
+@pytest.mark.parametrize(
+    "steps", [[BREAK, bash("sed -i s/1/2/ app/*")], [bash("rm -r app"), BREAK]]
+)
+def test_many_other_files_crowd_out_no_error_of_a_command(repo, attempt, steps, source_only):
+    repo.commit({f"app/m{n}.py": "x = 1\n" for n in range(110)})
+    assert attempt(*steps, source_only=source_only, max_attempts=1).status == "max_attempts"
 
 
 @pytest.mark.parametrize("is_committed", [True, False])

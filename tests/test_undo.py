@@ -294,23 +294,48 @@ def test_a_save_of_the_same_bytes_is_no_obstacle(repo, attempt, is_during_the_ru
 
 
 @pytest.mark.parametrize("is_during_the_run", [True, False])
-@pytest.mark.parametrize("old", [{}, {"out.log": "start\n"}], ids=["new", "old"])
-def test_a_log_that_goes_on_stays_and_is_no_obstacle(repo, attempt, script, old, is_during_the_run):
-    repo.write(old)
-    later = {"out.log": "start\ncall\nlater\n"}
-    steps = [script("echo call >> out.log"), saving(repo, later if is_during_the_run else {}, FIX)]
-    result = attempt(*steps)
-    repo.write(later)
+@pytest.mark.parametrize(
+    ("name", "is_old", "is_named"),
+    [("dev.log", True, True), ("junit.xml", True, False), ("junit.xml", False, True)]
+    + [("results.txt", False, False)],
+)
+def test_output_that_is_written_again_stays_and_is_no_obstacle(
+    repo, attempt, script, name, is_old, is_named, is_during_the_run
+):
+    repo.write({name: "old"} if is_old else {})
+    writing = (bash if is_named else script)(f"echo call > {name}")
+    result = attempt(writing, saving(repo, {name: "later"} if is_during_the_run else {}, FIX))
+    repo.write({name: "later"})
     done = undo(result)
     assert (done.returncode, repo.read("calc.py")) == (0, BUGGY)
-    assert repo.read("out.log") == later["out.log"] and "out.log" in done.stdout
+    assert repo.read(name) == "later" and name in done.stdout
 
 
-def test_an_untracked_draft_is_not_taken_for_a_log(repo, attempt, script):
+@pytest.mark.parametrize("is_during_the_run", [True, False])
+@pytest.mark.parametrize("name", ["draft.py", "migration.py"])
+def test_source_that_no_call_named_is_not_taken_for_output(
+    repo, attempt, script, name, is_during_the_run
+):
     repo.write({"draft.py": "add(2, 3)\n"})
-    result = attempt(script("sed -i s/add/plus/ *.py"))
-    repo.write({"draft.py": "plus(2, 3)\n# mine\n"})
+    mine, job = {name: "# mine\n"}, script("sed -i s/add/plus/ *.py; echo > migration.py")
+    result = attempt(job, saving(repo, mine if is_during_the_run else {}, "DONE"))
+    repo.write(mine)
     assert undo(result).returncode == 1
+
+
+def test_what_an_old_version_replaces_is_kept_in_the_workspace(repo, tmp_path, attempt):
+    (tmp_path / "download.py").write_text("only = 'copy'")
+    assert undo(attempt(bash("mv ../download.py calc.py"))).returncode == 0
+    assert (repo.read("calc.py"), moved_out(repo.path)) == (BUGGY, {"calc.py": b"only = 'copy'"})
+
+
+def test_a_program_that_is_running_goes_back(repo, attempt):
+    repo.commit({"sleep": "#!/bin/sh\n"})
+    result = attempt(FIX, bash(f"cp {shutil.which('sleep')} sleep"))
+    with subprocess.Popen([repo.path / "sleep", "60"]) as running:
+        done = undo(result)
+        running.kill()
+    assert (done.returncode, repo.read("sleep")) == (0, "#!/bin/sh\n")
 
 
 @pytest.mark.parametrize("making", [r"printf '\0' > new/file", "mv ../download new/file"])
@@ -354,7 +379,8 @@ def test_what_the_user_builds_in_a_new_folder_is_no_obstacle(repo, attempt):
 
 def test_a_lost_folder_that_was_not_watched_is_named(repo, attempt):
     repo.write({"node_modules/a.js": "x"})
-    assert "node_modules" in undo(attempt(FIX, bash("rm -r node_modules"))).stdout
+    done = undo(attempt(FIX, bash("rm -r node_modules; mkdir .venv; touch .venv/pyvenv.cfg")))
+    assert done.returncode == 0 and "node_modules" in done.stdout and ".venv" in done.stdout
 
 
 def undo_as_owner(result):
@@ -493,8 +519,8 @@ def test_a_merge_in_progress_is_undone_to_its_conflict(repo, attempt):
     repo.commit({"calc.py": "ours\n"})
     with pytest.raises(subprocess.CalledProcessError):
         repo.git("merge", "theirs")
-    before = contents_of(repo.path)
-    assert undo(attempt(FIX)).returncode == 0 and contents_of(repo.path) == before
+    before = tree_of(repo.path)
+    assert undo(attempt(FIX)).returncode == 0 and tree_of(repo.path) == before
 
 
 def test_a_script_that_a_command_made_is_not_the_users(repo, attempt):
@@ -502,7 +528,7 @@ def test_a_script_that_a_command_made_is_not_the_users(repo, attempt):
     result = attempt(*draft, bash("rm repro.py"))
     assert (result.ok, result.changed, result.undo) == (False, [], "")
     assert undo(attempt(*draft, FIX)).returncode == 0
-    assert moved_out(repo.path) == {"repro.py": b"x = 2\n"}
+    assert moved_out(repo.path)["repro.py"] == b"x = 2\n"
 
 
 def test_an_ignored_file_comes_back_even_if_gitignore_was_rewritten(repo, attempt):
