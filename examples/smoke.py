@@ -7,7 +7,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from lesson_kit.common import launch, parser_for, say
@@ -17,6 +18,7 @@ from lesson_kit.trajectory import read_trajectory
 from smoke_run import local_ollama
 from smoke_run.checkup import check_endpoint
 from smoke_run.diagnosis import Loss, diagnose, verdict
+from smoke_run.early_stop import GRACE, wait_or_stop
 from smoke_run.sample_bugs import BUGS, Bug
 
 from agent import Client, Shell, confirm, positive
@@ -68,13 +70,15 @@ def command_for(flags: argparse.Namespace, task: Path, repository: Path, log: st
     return contest_command(flags.usage, places, *ours)
 
 
-def run_agent(command: list[str], variables: dict[str, str]) -> int:
+@contextmanager
+def running(command: list[str], variables: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
     # The line that agent.py prints on stdout is also the last of its trajectory.
     has_trajectory = any(word.startswith("--trajectory") for word in command)
     stdout = subprocess.DEVNULL if has_trajectory else sys.stderr
     with subprocess.Popen(command, env=os.environ | variables, stdout=stdout) as process:
         try:
-            return process.wait()
+            yield process
+            process.wait()
         finally:
             process.terminate()  # if we are interrupted, it still gets to clean up
             process.wait()
@@ -96,18 +100,26 @@ def try_bug(bug: Bug, variables: dict[str, str], flags: argparse.Namespace) -> L
         task, repository = Path(folder, "TASK.md"), Path(folder, bug.name)
         task.write_text(bug.issue)
         make_repository(repository, bug)
-        status = run_agent(command_for(flags, task, repository, trajectory), variables)
+        was_stopped = False
+        with running(command_for(flags, task, repository, trajectory), variables) as agent:
+            if not flags.all:  # That is a measurement, so each agent runs to its own end.
+                files = [repository / name for name in bug.files]
+                was_stopped = wait_or_stop(
+                    agent, files, lambda: passes_hidden_test(bug, repository)
+                )
+        if was_stopped:
+            say(f"The hidden tests had passed for {GRACE} s, so the smoke run stopped the agent.")
         git(repository, "add", "--intent-to-add", ".")
         say("\n" + (git(repository, "diff", "start") or "The diff is empty."))
         edited = git(repository, "diff", "--name-only", "start", "--", *bug.files).split()
         fixed = passes_hidden_test(bug, repository)
     run = read_trajectory(Path(trajectory))
-    if run.status == "interrupted":
+    if run.status == "interrupted" and not was_stopped:
         say(f"The run so far: {trajectory}")
         raise KeyboardInterrupt
 
     loss = None if fixed else diagnose(run, edited, flags.time_limit)
-    about = f"({bug.name}; the agent's status: {run.status or f'exit {status}'})"
+    about = f"({bug.name}; the agent's status: {run.status or f'exit {agent.returncode}'})"
     if loss:
         say(f"NOT FIXED: {loss.cause} {about}\nTry: {loss.advice}")
     else:
@@ -150,7 +162,9 @@ def main() -> int:
             settings = " ".join(f"{name}={shlex.quote(endpoint[name])}" for name in endpoint)
             say(f"For agent.py and the lessons to use this Ollama too:\nexport {settings}")
         say(f"Checking {client.model} at {client.http.base_url}")
-        if not (check_endpoint(client) and (flags.yes or confirm(tempfile.gettempdir()))):
+        # Only agent.py and its copies take this flag, and they warn of a small context themselves.
+        works = check_endpoint(client, tells_context="--trajectory" not in flags_in(flags.usage))
+        if not (works and (flags.yes or confirm(tempfile.gettempdir()))):
             return 1
     losses = {}
     for bug in BUGS if flags.all else BUGS[:1]:

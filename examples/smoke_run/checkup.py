@@ -15,9 +15,9 @@ def line(mark: str, question: str, detail: str = "") -> None:
     say(f"{mark:<5}{question}" + (f": {detail}" if detail else ""))
 
 
-def check_endpoint(client: Client) -> bool:
+def check_endpoint(client: Client, tells_context: bool) -> bool:
     """Whether a run can start at all. What would only make it worse is a warning."""
-    Watch().attach_to(client)
+    Watch(tells_context).attach_to(client)
     try:
         with showing_the_wait(client):
             reply = client.complete([PING], PING_TOOLS, max_tokens=256)

@@ -17,7 +17,8 @@ MAX_FAULTS = 4  # someone is waiting, so the checks give up long before the agen
 class Watch:
     """Becomes a client's `on_event`, shows its notices, and ends a long row of failures."""
 
-    def __init__(self) -> None:
+    def __init__(self, tells_context: bool) -> None:
+        self.tells_context = tells_context  # whether to show the notice on Ollama's small context
         self.faults = 0  # in a row
         self.notice = ""
 
@@ -37,7 +38,8 @@ class Watch:
             self.faults = 0
         elif kind == "notice":
             self.notice = data
-            show(kind, data)
+            if self.tells_context or "OLLAMA_CONTEXT_LENGTH" not in data:
+                show(kind, data)
         elif kind == "fault":
             self.faults += 1
             if self.faults == MAX_FAULTS:

@@ -182,10 +182,11 @@ def test_a_named_endpoint_never_falls_back(lesson, monkeypatch, with_url):
     assert done.returncode == 1 and "ollama serve" in done.stdout and "scripted" not in done.stdout
 
 
-def test_a_local_ollama_is_found_and_a_model_with_tools_is_picked(server, ollama, lesson):
+@pytest.mark.parametrize("flags", [[], ["--agent", SMALL_AGENT]], ids=["agent", "small_agent"])
+def test_a_local_ollama_is_found_and_a_model_with_tools_is_picked(server, ollama, lesson, flags):
     server.play(PING, "No thought", REAL_FIX)
-    done = lesson("smoke")
-    assert done.returncode == 0 and "OLLAMA_CONTEXT_LENGTH" in done.stderr
+    done = lesson("smoke", *flags)
+    assert done.returncode == 0 and done.stderr.count("OLLAMA_CONTEXT_LENGTH") == 1
     assert f"\nexport OPENAI_BASE_URL={server.url} OPENAI_MODEL=able:latest " in done.stdout
     assert {request["model"] for request in server.requests} == {"able:latest"}
 
@@ -218,3 +219,20 @@ def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, value, address):
 def test_a_wrong_edit_is_not_blamed_on_a_history_that_was_shortened_later(server, lesson):
     server.play(*CHECKS, bash("rm greeting.py"), bash("ls"), Raw(413))
     assert "too weak" in lesson("smoke").stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--agent", SMALL_AGENT]], ids=["agent", "small_agent"])
+def test_an_agent_that_talks_on_after_its_fix_is_stopped(server, lesson, flags):
+    server.play(*CHECKS, REAL_FIX, Say(hang=event({"content": "So. "})))
+    done = lesson("smoke", *flags)
+    assert done.returncode == 0 and "stopped" in done.stdout and "\nFIXED" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [(["--all"], [REAL_FIX]), ([], [REAL_FIX, bash("sleep 1; sed -i s/ello/i/ greeting.py")])],
+    ids=["a measurement", "a fix that was spoilt again"],
+)
+def test_other_runs_go_on_to_their_own_end(server, lesson, flags, steps):
+    server.play(*CHECKS, *steps, Say("DONE", delay=17))
+    assert "the agent's status: success" in lesson("smoke", *flags).stdout
