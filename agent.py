@@ -3222,7 +3222,7 @@ class EverydayJob(Job):
     def prepare(self) -> None:
         super().prepare()
         if self.shell.private.is_relative_to(self.shell.workspace):
-            self.tell_user("No temporary folder is outside the workspace, so the backup is at risk.")
+            self.tell_user("The backup is at risk: every temporary folder is in the workspace.")
 
     def rules(self) -> list[str]:
         rules = ["Git only reads. If the issue is only a question, answer it and change nothing."]

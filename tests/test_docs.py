@@ -1,10 +1,14 @@
-"""The manual's links lead somewhere, and its programs run."""
+"""The manual's links lead somewhere, and its programs and its sample run are true."""
 
+import os
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
-from scripted import call
-from support import ROOT, run
+from scripted import call, edit
+from support import ROOT, run, write_files
 
 PAGES = [ROOT / "README.md", *ROOT.glob("examples/**/README.md"), ROOT / "tests/README.md"]
 
@@ -34,3 +38,29 @@ def test_a_pages_program_calls_its_tool(server, tmp_path, monkeypatch, page, ste
     server.play(step, "The answer.")
     assert run(tmp_path / "mine.py", cwd=ROOT).stdout == "The answer.\n"
     assert server.told(1)[0].isdigit()
+
+
+def test_the_readmes_run_is_what_the_screen_shows(server, repo, tmp_path):
+    """The model's replies are played again. Only figures, ids and folders may differ."""
+    block = re.search(r"(?s)```console\n\$ (.*?) \.\.\.\n(.*?)```", PAGES[0].read_text())
+    _, program, *flags = shlex.split(block[1].replace("/tmp/calc", str(repo.path)))
+    answer = "So.\nThe issue is resolved in the calc.py file. It adds.\nDONE"
+    server.play(edit("return a - b", "return a + b", "./calc.py"), answer)
+    done = run(program, *flags, "--model", "smollm3")
+    screen = (done.stderr + done.stdout).replace(str(repo.path), "/tmp/calc")
+    screen = screen.replace(str(tmp_path / "tmp"), "/tmp").replace(sys.executable, "/bin/python")
+
+    def without_figures(text):
+        return re.sub(r"[0-9a-f]{8}|\d+(\.\d)?", "N", text)
+
+    pattern = ".*".join(map(re.escape, without_figures(block[2]).split("...")))
+    assert re.fullmatch(pattern, without_figures(screen), re.DOTALL), screen
+
+
+@pytest.mark.parametrize("line", re.findall(r"(?m)^python3 .*", PAGES[0].read_text()))
+def test_a_set_up_line_names_the_python_it_needs_and_leaves_nothing_behind(tmp_path, line):
+    write_files(tmp_path, {"old/sitecustomize.py": "import sys; sys.version_info = (3, 9, 6)"})
+    write_files(tmp_path, {"old/python3": f'#!/bin/sh\nexec {sys.executable} "$@"'})
+    env = {"PATH": f"{tmp_path}/old:{os.defpath}", "PYTHONPATH": f"{tmp_path}/old"}
+    done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "3.10" in done.stderr and not (tmp_path / ".venv").exists()

@@ -1,7 +1,8 @@
 """A student can take a piece of agent.py as the workshop's page says, and run its program."""
 
+import ast
 import re
-import shutil
+import shlex
 import subprocess
 import sys
 
@@ -12,7 +13,10 @@ from support import FIXED, ROOT, run
 SOURCE, PAGE = (ROOT / "agent.py").read_text(), (ROOT / "examples/README.md").read_text()
 HEAD, *TITLES_AND_TEXTS = re.split(r"(?m)^# ==== (.*?) =+\n", SOURCE)
 SECTIONS = dict(zip(TITLES_AND_TEXTS[::2], TITLES_AND_TEXTS[1::2], strict=True))
-PIECE = re.search(r"(?m)^piece\(\) .*", PAGE)[0]
+
+
+def piece(*names):
+    return run("examples/take_piece.py", *names, cwd="/")
 
 
 @pytest.fixture
@@ -23,9 +27,8 @@ def take(repo, monkeypatch):
     def take(heading):
         part = PAGE.partition(f"\n### {heading}\n")[2].partition("\n#")[0]
         row = re.search(rf"\(#{heading.lower().replace(' ', '-')}\).*", PAGE)
-        command = re.search(r"`(piece .*?)`", row[0] if row else part)[1]
-        shutil.copy(ROOT / "agent.py", repo.path)
-        subprocess.run(f"{PIECE}; {command}; rm agent.py", shell=True, cwd=repo.path, check=True)
+        names = re.search(r"`[^`]*take_piece\.py ([\w ]+)", row[0] if row else part)[1]
+        repo.write({"piece.py": piece(*shlex.split(names)).stdout})
         program = re.search(r"(?s)```python\n(.*?)```", part)[1]
         assert len([line for line in program.splitlines() if line]) <= 10
         return f"from piece import *\n{program}"
@@ -39,11 +42,27 @@ def output_of(program, folder):
 
 
 @pytest.mark.parametrize("name", ["Trimer", "Trim", "Trimmers", "trimmer"])
-def test_an_unknown_section_is_named_and_nothing_is_written(tmp_path, name):
-    shutil.copy(ROOT / "agent.py", tmp_path)
-    command = f"{PIECE}; piece Tools {name}"
-    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and name in done.stderr and not (tmp_path / "piece.py").exists()
+def test_an_unknown_section_is_refused_with_a_list_of_the_sections(name):
+    done = piece("Tools", name)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert all(word in done.stderr for word in [name, *SECTIONS])
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_a_piece_has_the_licence_and_nothing_of_the_head_that_it_does_not_use(section):
+    text = piece(section).stdout
+    head = ast.parse(text.partition("# ==== ")[0])
+    names = [node.name for node in ast.walk(head) if isinstance(node, ast.alias | ast.FunctionDef)]
+    used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+    assert set(names) - used == {"annotations"} and not ast.get_docstring(head)
+    assert text.startswith(SOURCE.partition("\n")[0]) and text.endswith(
+        SECTIONS[section].rstrip() + "\n"
+    )
+
+
+@pytest.mark.parametrize("section", ["Trimmer", "Replies", "Tools"])
+def test_a_piece_without_a_client_needs_no_httpx(section):
+    subprocess.run([sys.executable, "-IS", "-c", piece(section).stdout], check=True)
 
 
 def test_the_trimmer(repo, take):
