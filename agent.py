@@ -14,9 +14,9 @@ It runs commands that a model wrote, with your permissions. It is no sandbox.
 
 The first half is four pieces: a ReAct while-loop (Loop), a 413 trimmer (Trimmer), a streaming
 client (Client and Replies) and a tool layer (Tools). Cut the file off before Git, and what remains
-is a general agent to import. To copy one piece, take this head with it, and whatever the section's
-opening paragraph names. Git, Backup and Solve make it a coding agent, and Contest holds all that
-`--source-only` adds.
+is a general agent to import. Each section's opening paragraph says what it needs, and
+examples/take_piece.py prints sections as a file of their own. Git, Backup and Solve make it a
+coding agent, and Contest holds all that `--source-only` adds.
 """
 
 from __future__ import annotations
