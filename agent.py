@@ -1263,14 +1263,15 @@ def place_outside(workspace: Path) -> Path:
 
 def capture(pipe: IO[bytes], output: bytearray) -> None:
     """Read the pipe to its end into `output`, keeping only the head and tail that `clip` needs."""
-    kept = 4 * MAX_OUTPUT  # A character takes up to four bytes.
+    kept = 3 * MAX_OUTPUT  # Each end needs half as many characters, of up to four bytes each.
     with pipe:
         while chunk := os.read(pipe.fileno(), 65536):
             output += chunk
             if b"\r" in chunk or b"\x1b" in chunk:
                 output[:] = as_on_screen(output)
             # The key is masked before this cut too. Latin-1 gives each byte back as it was.
-            output[:] = hide_keys(output.decode("latin-1")).encode("latin-1")
+            if any(os.fsencode(key) in output for key in list(KEYS)):
+                output[:] = hide_keys(output.decode("latin-1")).encode("latin-1")
             del output[kept:-kept]
 
 
