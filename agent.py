@@ -2182,9 +2182,10 @@ class UndoFolder:
         backup, copied = self.backup, self.backup.originals.keys()
         new = {name for name, change in self.changes.items() if change.is_new}
         uncopied = self.changes.keys() - new - copied
-        shared = {name for name in self.old if self.changes[name].is_shared}
+        shared = {name for name in self.old - backup.saves.keys() if self.changes[name].is_shared}
         return {
-            f"Set aside, not undone; old versions in {self.path}/aside": self.aside & copied,
+            f"Changed, but left out of the undo; old versions in {self.path}/aside": self.aside
+            & copied,
             "New, but no part of the patch; there is no old version": self.aside & new,
             "Changed, but no copy of the old version could be kept": uncopied,
             "Changed between calls too, by you or by a running program": shared,
@@ -2314,14 +2315,14 @@ UNWATCHED = -1
 CHANGED_SINCE = "has changed since the run, and that change would be undone too."
 CHANGED_BETWEEN = "was also changed between the run's calls, by you or by a running program."
 NO_COPY = "cannot go back, because no copy of its old version could be kept."
-OTHER_AGE = "belongs to a database that the undo changes, and would not match it. Stop your app."
-IN_THE_WAY = "is not the run's work alone, and stands where an old file or folder must go."
+OTHER_AGE = "would not match its database after the undo, which ruins it. Stop your app first."
+IN_THE_WAY = "stands where an old file or folder must go, and may hold your work."
 NO_PERMISSION = "cannot be changed with your permissions."
-MOVED_HERE = "seems to have been {!r}, and is not watched. Move it back yourself."
+MOVED_HERE = "has no copy, and seems to be {!r}. Move the folder that holds it back yourself."
 HOW_TO_GO_ON = """Nothing was changed. To go on all the same, add --force. The undo then does what \
 it can, and moves your later versions to .undone/ in the workspace."""
 # What the undo has left.
-STILL_NEW = "is new here, but may be yours or your app's. Look at it before you delete it."
+STILL_NEW = "is new here, but may be yours or your app's. It may be the only copy."
 STILL_CHANGED = "has changed, but a build or your app may own it. Its old version is {!r}."
 DATABASE_HINT = " To go back to that, stop your app, move any -wal away, and copy the old files."
 
@@ -2601,10 +2602,14 @@ class Undo:
         self.done: list[str] = []
 
     def run(self, steps: Steps) -> None:
+        saves = self.plan.folder / "yours"
+        if steps.obstacles and saves.exists():  # These are the user's later versions too.
+            shutil.copytree(saves, self._place_for("saved-between-calls"), symlinks=True)
         for name in counted("Moving out", steps.moving_out):
             if steps.moving_out.isdisjoint(folders_above(name)):  # Else it has gone with a folder.
                 self._move_out(name)
-                self.done.append(f"Moved out: {name!r}")
+                whose = "your version of " if name in steps.obstacles else ""
+                self.done.append(f"Moved out: {whose}{name!r}")
         for folder in sorted(self.plan.new_folders, reverse=True):  # The deepest come first.
             if steps.tree.is_folder(folder):
                 self._remove_if_empty(folder)
@@ -2730,7 +2735,7 @@ def undo_from_command_line() -> int:
     if left:
         print("Not all is as it was before the run: see the lines above that start with Left.")
     else:
-        print("All is as it was before the run. Only packages and caches were not watched.")
+        print("All that the run changed is as it was before. Packages and caches are not watched.")
     return 0
 
 

@@ -4,7 +4,9 @@ import argparse
 import ast
 import itertools
 import re
+import symtable
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 AGENT = Path(__file__).resolve().parent.parent / "agent.py"
@@ -51,6 +53,19 @@ def imports_for(code: str, head: str) -> str:
     return "\n".join(lines)
 
 
+def globals_in(scope: symtable.SymbolTable) -> set[str]:
+    """The names that the code looks up when it runs. One in a type hint is not among them."""
+    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    return own.union(*map(globals_in, scope.get_children()))
+
+
+def sections_missing_in(piece: str, sections: dict[str, str]) -> Iterator[str]:
+    used = globals_in(symtable.symtable(piece, "piece.py", "exec"))
+    for title, text in sections.items():
+        if any(name_defined_by(statement) in used for statement in ast.parse(text).body):
+            yield title
+
+
 def main() -> None:
     head, *texts = re.split(r"(?m)^(?=# ==== )", AGENT.read_text(encoding="utf-8"))
     sections = {text.partition("\n")[0].strip("#= "): text for text in texts}
@@ -64,6 +79,9 @@ def main() -> None:
     licence = head.partition("\n")[0]
     piece = f"{licence}\n{imports_for(code, head)}\n\n{code}\n"
     sys.stdout.buffer.write(piece.encode())
+    others = {title: text for title, text in sections.items() if title not in wanted}
+    if missing := ", ".join(sections_missing_in(piece, others)):
+        print(f"This piece also uses names from: {missing}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,10 @@ def test_a_piece_without_a_client_needs_no_httpx(section):
     subprocess.run([sys.executable, "-IS", "-c", piece(section).stdout], check=True)
 
 
+def test_a_section_that_a_piece_lacks_is_named():
+    assert "Replies" in piece("Client").stderr and not piece("Client", "Replies").stderr
+
+
 def test_the_trimmer(repo, take):
     assert re.findall(r"\d+", output_of(take("The trimmer"), repo.path)) == ["19", "7"]
 

@@ -272,6 +272,12 @@ def test_an_obstacle_stops_the_whole_undo_and_force_keeps_the_users_version(repo
     assert moved_out(repo.path)[touched] == b"# mine\n"
 
 
+def test_force_also_keeps_a_save_that_the_run_has_overwritten(repo, attempt):
+    result = attempt(FIX, saving(repo, {"calc.py": "# mine"}, bash("echo > calc.py")))
+    assert [undo(result, flag).returncode for flag in ("", "--force")] == [1, 0]
+    assert repo.read("calc.py") == BUGGY and b"# mine" in moved_out(repo.path).values()
+
+
 def test_a_users_file_in_an_old_files_place_is_an_obstacle(repo, attempt):
     result = attempt(bash("rm calc.py; mkdir calc.py; echo > calc.py/new"))
     repo.write({"calc.py/mine": "mine"})
