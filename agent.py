@@ -1942,6 +1942,10 @@ class Backup:
         change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
         change.state = state
         change.is_named |= is_named
+        if state:
+            # A call that only looks at a database names it too, while the user's app writes to it.
+            is_plain_edit = is_named and not is_binary(self.workspace / name)
+            change.may_hold_users_work |= not is_plain_edit or self.is_older_than_run(name)
         change.companions = min(change.companions, companions)
         is_deleted = not state
         change.is_models_work = is_deleted or self._looks_like_models_work(name, change)
@@ -1968,12 +1972,15 @@ class Backup:
         if outdated := self._copies_for(name).pop(name, None):
             self.copies.drop(outdated)
 
+    def is_older_than_run(self, name: str) -> bool:
+        """A changed file with such a time was moved here, or merely not watched until now."""
+        return self.watch.stamps[name].mtime < self.started
+
     def _state_of(self, name: str) -> str:
         """What has no copy and was not written by the run, as a moved data set, is not read."""
-        stamp = self.watch.stamps.get(name)
-        if not stamp:
+        if name not in self.watch.stamps:
             return ""
-        is_worth_reading = name in self.originals or stamp.mtime >= self.started
+        is_worth_reading = name in self.originals or not self.is_older_than_run(name)
         return state_of(self.workspace / name, may_read=is_worth_reading)
 
     def _last_state(self, name: str) -> str:
@@ -2221,13 +2228,11 @@ class UndoFolder:
         return {name: state for name, state in states.items() if without_mode(state) in known}
 
     def _is_models_new_file(self, name: str) -> bool:
-        change, stamp = self.changes[name], self.stamps.get(name)
-        if not (change.is_new and stamp):
+        change = self.changes[name]
+        if not (change.is_new and name in self.stamps):
             return False
-        # A file from before the run was moved in from elsewhere, or merely not watched until now.
-        is_older_than_run = stamp.mtime < self.backup.started
         may_be_upload = not change.is_named and is_binary(self.backup.workspace / name)
-        return not (is_older_than_run or may_be_upload)
+        return not (may_be_upload or self.backup.is_older_than_run(name))
 
     def _may_be_output(self, name: str, old_endings: set[str]) -> bool:
         """Whether a later change to this file is likely a program's, and not the user's work."""
@@ -2300,7 +2305,8 @@ class UndoFolder:
 # ---- undo.py begins ----
 # The undo takes back the whole patch, or touches nothing, and it deletes no file. First it checks
 # every file. If nothing is in the way, the new files move out into .undone/, and the old ones go
-# back, while .undone/ keeps what they replace. Last, it says what is still not as it was.
+# back. If one replaces what may be the user's work, .undone/ keeps that too. Last, the undo says
+# what is still not as it was.
 #
 # The agent shares this code, and copies it into each undo's folder as the script undo.py. So it may
 # use nothing but the standard library.
@@ -2337,6 +2343,7 @@ class Change:
     companions: int = sys.maxsize  # the fewest other files that a call has changed along with it
     is_shared: bool = False  # whether it has changed between calls too
     is_models_work: bool = False
+    may_hold_users_work: bool = False  # A save during a call looks like the call's own change.
     # The rest is filled in when the run ends.
     stays: bool = False  # whether the undo leaves it alone
     may_be_output: bool = False  # If such a file changes again, as a log does, it stays as well.
@@ -2628,7 +2635,7 @@ class Undo:
         with suppress(FileExistsError), open(top / ".gitignore", "x") as rules:
             rules.write("*\n")
         folder = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=top)
-        self.done.append(f"Whatever moves out or is replaced is kept in {folder}")
+        self.done.append(f"What moves out, or may hold work of yours, is kept in {folder}")
         return Path(folder)
 
     def _place_for(self, name: str) -> Path:
@@ -2657,14 +2664,14 @@ class Undo:
         path.chmod(self.plan.folder_modes[folder] | stat.S_IRWXU)
 
     def _put_back(self, name: str) -> None:
-        """What it replaces is kept, since a save by the user during a call may be in it."""
-        file = self.workspace / name
+        file, change = self.workspace / name, self.plan.changes[name]
         if self.plan.is_written_in_place(name):
-            copy_file(file, self._place_for(name))
+            if change.may_hold_users_work:
+                copy_file(file, self._place_for(name))
         elif os.path.lexists(file):
             self._move_out(name)
         file.parent.mkdir(parents=True, exist_ok=True)
-        copy_file(self.plan.folder / self.plan.changes[name].old_version, file)
+        copy_file(self.plan.folder / change.old_version, file)
         self.done.append(f"Put back: {name!r}")
 
 

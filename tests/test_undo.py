@@ -329,10 +329,21 @@ def test_source_that_no_call_named_is_not_taken_for_output(
     assert undo(result).returncode == 1
 
 
-def test_what_an_old_version_replaces_is_kept_in_the_workspace(repo, tmp_path, attempt):
-    (tmp_path / "download.py").write_text("only = 'copy'")
-    assert undo(attempt(bash("mv ../download.py calc.py"))).returncode == 0
-    assert (repo.read("calc.py"), moved_out(repo.path)) == (BUGGY, {"calc.py": b"only = 'copy'"})
+@pytest.mark.parametrize("way", ["saved during a call", "moved in", "binary", "only the model's"])
+def test_what_an_old_version_replaces_is_kept_if_it_may_be_the_users(
+    repo, tmp_path, attempt, script, way
+):
+    (tmp_path / "download").write_text("mine = 1")
+    os.utime(tmp_path / "download", (1, 1))
+    steps = {
+        "saved during a call": script("echo '# mine' >> calc.py"),
+        "moved in": bash("mv ../download calc.py"),
+        "binary": bash(r"printf '\0mine' >> calc.py"),
+        "only the model's": bash("echo >> calc.py"),
+    }
+    assert undo(attempt(FIX, steps[way])).returncode == 0 and repo.read("calc.py") == BUGGY
+    is_kept = b"mine" in moved_out(repo.path).get("calc.py", b"")
+    assert is_kept == (repo.path / ".undone").exists() == (way != "only the model's")
 
 
 def test_a_program_that_is_running_goes_back(repo, attempt):
