@@ -1756,7 +1756,12 @@ class Watch:
         # A folder that is too large would take too long to list again.
         present = [it for it in self.names if it.startswith(self.too_large) or self.tree.has(it)]
         self.tree.forget()  # In a large workspace, the stamps need its memory.
-        self.stamps = {name: stamp for name in present if (stamp := stamp_of(self.tree.top + name))}
+        self.stamps = {name: stamp for name in present if (stamp := self._stamp_of(name))}
+
+    def _stamp_of(self, name: str) -> Stamp | None:
+        """Two scans share a stamp that has not changed, so it takes up memory only once."""
+        old, new = self.stamps.get(name), stamp_of(self.tree.top + name)
+        return old if old == new else new
 
     def git_names(self, *kinds: str) -> set[str]:
         """Git's files of these kinds. A nested repository is listed as if it were one file."""
@@ -2773,7 +2778,10 @@ from pathlib import Path
 
 def read_undo_code() -> str:
     """`linecache` finds the source of whatever holds these lines, be it a file or a notebook."""
-    lines = linecache.getlines(read_undo_code.__code__.co_filename, globals())
+    source = read_undo_code.__code__.co_filename
+    lines = linecache.getlines(source, globals())
+    if os.path.isfile(source):  # A file can be read again, so its lines need not stay in memory.
+        linecache.cache.pop(source, None)
     found = re.search(r"(?ms)^# -+ undo\.py begins -+\n(.*?)^# -+ undo\.py ends", "".join(lines))
     return found[1] if found else ""
 
@@ -3352,6 +3360,7 @@ if [[ $git_dir == "$("$real_git" -C "$top" rev-parse --absolute-git-dir)" ]]; th
       commit=$(git rev-parse -q --verify "${word#--source=}^{commit}" 2>/dev/null) || continue
       [[ $commit == "$(git rev-parse HEAD)" ]] || refuse "Name no commit but HEAD. $hint"
     done
+    touch "$private/has-written"  # Until then, the agent need not look for a stash.
     sleep 1  # Python trusts a .pyc whose source has kept its size and its second.
     git -c submodule.recurse=false "$@" || refuse "$hint"
     git reset --quiet  # Nothing stays staged, so `git diff` shows the whole patch.
@@ -3533,8 +3542,10 @@ class ContestJob(Job):
 
     def put_back_stashes(self) -> bool:
         """A failing test skips the `pop` in `git stash && test && git stash pop`, so we do it."""
+        if not (self.shell.private / "has-written").exists():  # This saves a git call a turn.
+            return False
         had_stash = False
-        with suppress(OSError):  # Without that repository there can be no stash.
+        with suppress(OSError):  # A command may have damaged that repository.
             while stash := self.newest_stash():
                 had_stash = True
                 time.sleep(1)  # As in the script, no stale .pyc may pass for the restored source.
