@@ -2287,11 +2287,12 @@ class UndoFolder:
         (self.path / "undo.py").write_text(script, encoding="utf-8")
 
     def _keep_new_versions(self) -> None:
-        """These are only for the diff, so a large new file is not worth its copy."""
+        """Fill after/. A new file is there only for the diff, so a large one is left out."""
         for place in ("before", "after"):
             with suppress(OSError):
                 (self.path / place).mkdir()
-        for name in self.backup.latest:
+        # The old files come first, since the undo overwrites them and the disk may fill up.
+        for name in sorted(self.backup.latest, key=lambda name: name not in self.old):
             file = self.backup.workspace / name
             if name in self.stamps and (name in self.backup.originals or is_small_file(file)):
                 self._put(copy_file, file, f"after/{name}")
