@@ -314,7 +314,8 @@ def refuse_our_marks(arguments: str) -> None:
     """In a file, either of our marks would take the place of what it stands for."""
     if KEY_MASK in arguments:
         raise ValueError(f"not run: {KEY_MASK} only stands for a secret. Leave that alone.")
-    if re.search(r"\d+".join(map(re.escape, CLIP_MARK.split("{}"))), arguments):
+    before_number, after_number = map(re.escape, CLIP_MARK.split("{}"))
+    if re.search(rf"{before_number}\d+{after_number}", arguments):
         raise ValueError("not run: you were shown this text without its middle. Change only parts.")
 
 
@@ -762,7 +763,7 @@ def chunks_of(response: httpx.Response) -> Iterator[bytes]:
 
 def refusal_in(response: httpx.Response) -> Failure:
     body = response.read().decode(errors="replace")
-    if response.has_redirect_location:  # We do not follow it, since the key would go along.
+    if response.has_redirect_location:  # It is not followed, so the user needs its target.
         body = f"The server redirects to {response.headers['Location']}"
     words = f"HTTP {response.status_code}: {body}"
     wait = response.headers.get("Retry-After", "0")  # It is seconds or, seldom, a date.
@@ -1263,14 +1264,16 @@ def place_outside(workspace: Path) -> Path:
 
 def capture(pipe: IO[bytes], output: bytearray) -> None:
     """Read the pipe to its end into `output`, keeping only the head and tail that `clip` needs."""
-    kept = 3 * MAX_OUTPUT  # Each end needs half as many characters, of up to four bytes each.
+    # `clip` keeps MAX_OUTPUT / 2 characters of each end, of up to four bytes each. We add a margin.
+    kept = 3 * MAX_OUTPUT
     with pipe:
         while chunk := os.read(pipe.fileno(), 65536):
             output += chunk
             if b"\r" in chunk or b"\x1b" in chunk:
                 output[:] = as_on_screen(output)
-            # The key is masked before this cut too. Latin-1 gives each byte back as it was.
+            # The key is masked before this cut too. Looking first spares most output two copies.
             if any(os.fsencode(key) in output for key in list(KEYS)):
+                # Latin-1 gives each byte back as it was.
                 output[:] = hide_keys(output.decode("latin-1")).encode("latin-1")
             del output[kept:-kept]
 
@@ -1589,11 +1592,15 @@ def protect_git(shell: Shell) -> str:
         shell.env["GIT_CONFIG_SYSTEM"] = str(config)
         install_git(shell, READ_ONLY_RULE)
         shell.env["PATH"] = f"{shell.private}:{shell.env['PATH']}"
-        return write_start_up(shell)
+        # Where no program may run from our folder, bash would pass over the script in silence.
+        may_run = os.access(shell.private / "git", os.X_OK)
+        write_start_up(shell, with_git_function=not may_run)
+        if not may_run:
+            return PARTLY_GUARDED.format(shell.private.parent)
     return ""
 
 
-def write_start_up(shell: Shell) -> str:
+def write_start_up(shell: Shell, with_git_function: bool) -> None:
     """Every bash reads the file that BASH_ENV names, before it runs its command."""
     start_up, git = shell.private / "start-up", shell.private / "git"
     lines = [
@@ -1601,13 +1608,10 @@ def write_start_up(shell: Shell) -> str:
         f"shopt -q login_shell && PATH={shlex.quote(shell.env['PATH'])}:$PATH",
         f". {shlex.quote(shell.env.get('BASH_ENV') or os.devnull)}",  # This is the user's own file.
     ]
-    # Where no program may run from our folder, bash would pass over the script in silence.
-    may_run = os.access(git, os.X_OK)
-    if not may_run:
+    if with_git_function:  # Bash can still read a script that may not be run as a program.
         lines.append(f'git() {{ bash {shlex.quote(str(git))} "$@"; }}')
     start_up.write_bytes(os.fsencode("\n".join(lines)))
     shell.env["BASH_ENV"] = str(start_up)
-    return "" if may_run else PARTLY_GUARDED.format(shell.private.parent)
 
 
 def install_git(shell: Shell, rule: str) -> None:
@@ -1744,7 +1748,7 @@ class Watch:
         self.folder_modes: dict[str, int] = {}
 
     def scan(self) -> None:
-        self.tree.forget()
+        self.tree = Tree(self.shell.workspace)
         if not self.folder_modes:  # No folder has been walked yet.
             self._ask_git()  # Git's files need no room in the walk, so we must know them first.
         self.folder_modes = {}
@@ -1755,7 +1759,7 @@ class Watch:
         self.names |= self.tracked | {name for name in found if not name.startswith(self._skipped)}
         # A folder that is too large would take too long to list again.
         present = [it for it in self.names if it.startswith(self.too_large) or self.tree.has(it)]
-        self.tree.forget()  # In a large workspace, the stamps need its memory.
+        self.tree = Tree(self.shell.workspace)  # The stamps need the memory of its listings.
         self.stamps = {name: stamp for name in present if (stamp := self._stamp_of(name))}
 
     def _stamp_of(self, name: str) -> Stamp | None:
@@ -1788,11 +1792,12 @@ class Watch:
         room, queue = MAX_OTHERS, [(1, "")]
         while queue:
             crowding, folder = heapq.heappop(queue)
-            if not self._may_enter(folder):
+            if self._passes_over(folder):
                 continue
+            self.folder_modes[folder] = mode_of(self.tree.top + folder)
             subfolders, others = self._unknown_entries(folder)
             if len(others) > room:
-                self.too_large += (f"{folder}/".lstrip("/"),)
+                self.too_large += (prefix_of(folder),)
                 self.folder_modes[folder] = UNWATCHED
                 continue
             room -= len(others)
@@ -1800,25 +1805,25 @@ class Watch:
             for name in subfolders:
                 heapq.heappush(queue, (crowding * (len(subfolders) + 1), name))
 
-    def _may_enter(self, folder: str) -> bool:
-        """Note a folder's mode, or that it is not watched. A cache is not worth a note."""
-        prefix = f"{folder}/".lstrip("/")
+    def _passes_over(self, folder: str) -> bool:
+        """Mark a folder that is not watched, and say so. The undo need not hear of a cache."""
+        prefix = prefix_of(folder)
         if prefix in self.too_large:
             self.folder_modes[folder] = UNWATCHED
+            return True
+        if not folder:  # The workspace itself is watched, whatever it holds.
             return False
         entries = self.tree.entries(folder)
         holds_packages = any(prefix + sign in entries for sign in PACKAGE_SIGNS)
-        if folder and (holds_packages or prefix + CACHE_SIGN in entries or prefix in self._skipped):
-            if prefix not in self._skipped:
-                self._skipped += (prefix,)
-            if holds_packages:
-                self.folder_modes[folder] = UNWATCHED
-            return False
-        self.folder_modes[folder] = mode_of(self.tree.top + folder)
-        return True
+        is_cache = prefix + CACHE_SIGN in entries
+        if holds_packages:
+            self.folder_modes[folder] = UNWATCHED
+        if (holds_packages or is_cache) and prefix not in self._skipped:
+            self._skipped += (prefix,)
+        return prefix in self._skipped
 
     def _unknown_entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """Return a folder's subfolders, and those of its files that we have not met yet."""
+        """Return the subfolders to walk and the files not yet met, and mark the likes of .git."""
         subfolders: list[str] = []
         others: list[str] = []
         for name, is_folder in self.tree.entries(folder).items():
@@ -1828,7 +1833,8 @@ class Watch:
             if last_part in UNWATCHED_NAMES:
                 self.folder_modes[name] = UNWATCHED
             elif last_part not in LITTER:
-                (subfolders if is_folder else others).append(name)
+                kind = subfolders if is_folder else others
+                kind.append(name)
         return subfolders, others
 
 
@@ -1884,6 +1890,7 @@ class Backup:
         """Copy what the user has saved since the last call. Before the first, that is all files."""
         self._has_begun = True
         self.update()
+        self.copies.make_folder()
         if files := self._to_copy & self._stamps.keys():
             # Each group has room of its own, so that images cannot crowd out uncommitted work.
             uncommitted = files & self.watch.git_names("--modified", "--others")
@@ -1921,7 +1928,8 @@ class Backup:
         stamps, folder_modes = self.watch.stamps, self.watch.folder_modes
         names = differing(self._stamps, stamps)
         # An old -wal is of no use without its database, so the two change together.
-        names |= {database_of(name) for name in names if database_of(name) in stamps}
+        databases = {database_of(name) for name in names}
+        names |= {database for database in databases if database in stamps}
         for name in names:
             is_ours = f"{name}/".startswith(self._own)
             if self._call and not is_ours:
@@ -1942,8 +1950,10 @@ class Backup:
 
     def _note_change_by(self, call: Words, name: str, companions: int) -> None:
         state, is_named = self._state_of(name), call.mention(name)
-        if not is_named and self._last_state(name) not in ("", state):
-            self._unread.add(name)  # The user may have saved it while the call ran.
+        if not is_named:
+            last_state = self._last_state(name)
+            if last_state and last_state != state:  # The user may have saved it while the call ran.
+                self._unread.add(name)
         change = self.changes.setdefault(name, Change(is_new=name not in self._stamps))
         change.state = state
         change.is_named |= is_named
@@ -1959,7 +1969,9 @@ class Backup:
 
     def _note_change_between_calls(self, name: str) -> None:
         change, last_state = self.changes.get(name), self._last_state(name)
-        if last_state and last_state == self._state_of(name) and not self._has_wal(name):
+        # The first scan meets every file here, so one with nothing to compare with is not read.
+        state = self._state_of(name) if change or last_state else ""
+        if last_state and last_state == state and not self._has_wal(name):
             return  # Only the stamp is new, as after a sync tool's tag or a save of the same bytes.
         # While a job of the model's runs in the background, we cannot tell who has done this.
         if self._has_job and name in self._stamps:
@@ -1969,7 +1981,7 @@ class Backup:
         if change:
             change.is_shared = True
             change.is_models_work = self._looks_like_models_work(name, change)
-            if self._is_as_before(name, self._state_of(name)):
+            if self._is_as_before(name, state):
                 del self.changes[name]
         self._to_copy.add(name)
         if (stamp := self.watch.stamps.get(name)) and stamp.ctime > self.started:
@@ -1993,7 +2005,7 @@ class Backup:
         return self.changes[name].state if name in self.changes else self._original_state(name)
 
     def _original_state(self, name: str) -> str:
-        return state_of(self.originals[name].path) if name in self.originals else ""
+        return self.copies.state_of(self.originals[name].path) if name in self.originals else ""
 
     def _has_wal(self, name: str) -> bool:
         """Beside a -wal, the same bytes do not make the same database."""
@@ -2068,16 +2080,21 @@ class Copies:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.state_of = functools.cache(state_of)  # A copy never changes, so it is read only once.
         self._allowed = self._used = 0
 
+    def make_folder(self) -> None:
+        """Find out how much room there is, and hold a little back. That is done only once."""
+        if self._allowed:
+            return
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            self._allowed = shutil.disk_usage(self.folder).free // 2
+            self._used = min(SPARE_ROOM, self._allowed // 10)
+            (self.folder / "spare").write_bytes(bytes(self._used))
+
     def room(self) -> int:
-        """How many more bytes may be copied. The first call makes the folder."""
-        if not self._allowed:
-            with suppress(OSError):
-                self.folder.mkdir(mode=0o700, exist_ok=True)
-                self._allowed = shutil.disk_usage(self.folder).free // 2
-                self._used = min(SPARE_ROOM, self._allowed // 10)
-                (self.folder / "spare").write_bytes(bytes(self._used))
+        """How many more bytes may be copied."""
         return self._allowed - self._used
 
     def take(self, file: str) -> Copy | None:
@@ -2127,6 +2144,13 @@ def stamp_of(path: str | Path) -> Stamp | None:
     if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
         return Stamp(facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns, facts.st_nlink)
     return None
+
+
+def mode_of(folder: str) -> int:
+    try:
+        return os.lstat(folder).st_mode
+    except OSError:
+        return NO_FOLDER
 
 
 def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
@@ -2194,10 +2218,10 @@ class UndoFolder:
         backup, copied = self.backup, self.backup.originals.keys()
         new = {name for name, change in self.changes.items() if change.is_new}
         uncopied = self.changes.keys() - new - copied
+        aside = self.aside & copied
         shared = {name for name in self.old - backup.saves.keys() if self.changes[name].is_shared}
         return {
-            f"Changed, but left out of the undo; old versions in {self.path}/aside": self.aside
-            & copied,
+            f"Changed, but left out of the undo; old versions in {self.path}/aside": aside,
             "New, but no part of the patch; there is no old version": self.aside & new,
             "Changed, but no copy of the old version could be kept": uncopied,
             "Changed between calls too, by you or by a running program": shared,
@@ -2214,7 +2238,8 @@ class UndoFolder:
         for name, change in self.changes.items():
             if name in moved:  # It equals an original, so nobody's work is in it.
                 change.state, change.is_shared = moved[name], False
-            change.stays = any(it not in taken for it in [name, *self.backup.other_parts_of(name)])
+            parts = {name, *self.backup.other_parts_of(name)}
+            change.stays = not parts <= taken  # If one part of a database stays, they all do.
             change.may_be_output = self._may_be_output(name, old_endings)
 
     def _moved_files(self) -> dict[str, str]:
@@ -2227,7 +2252,8 @@ class UndoFolder:
         new = [name for name in self.stamps if name in self.changes and self.changes[name].is_new]
         # Only files of the same size need to be read.
         sizes = {copy.size for copy in copies} & {self.stamps[name].size for name in new}
-        known = {without_mode(state_of(copy.path)) for copy in copies if copy.size in sizes}
+        old_states = [self.backup.copies.state_of(it.path) for it in copies if it.size in sizes]
+        known = set(map(without_mode, old_states))
         candidates = [name for name in new if self.stamps[name].size in sizes]
         states = {name: state_of(self.backup.workspace / name) for name in candidates}
         return {name: state for name, state in states.items() if without_mode(state) in known}
@@ -2283,7 +2309,7 @@ class UndoFolder:
             "made_during_job": sorted(self.backup.made_during_job),
         }
         (self.path / "plan.json").write_text(json.dumps(plan))
-        script = f"{UNDO_IMPORTS}\n{UNDO_CODE}\nsys.exit(undo_from_command_line())\n"
+        script = f"{UNDO_IMPORTS}\n{UNDO_CODE}\nundo_from_command_line()\n"
         (self.path / "undo.py").write_text(script, encoding="utf-8")
 
     def _keep_new_versions(self) -> None:
@@ -2393,13 +2419,6 @@ def head_of(path: str | Path, size: int) -> bytes:
     return b""
 
 
-def mode_of(folder: str) -> int:
-    try:
-        return os.lstat(folder).st_mode
-    except OSError:
-        return NO_FOLDER
-
-
 def database_of(name: str) -> str:
     """SQLite keeps a database's newest changes in files beside it. Any other name stays."""
     return re.sub(r"-(wal|journal|shm)$", "", name)
@@ -2409,6 +2428,11 @@ def parts_of(name: str) -> set[str]:
     """The files that must be of one age with this one, or a database is malformed."""
     database = database_of(name)
     return {name, database, f"{database}-wal", f"{database}-journal"}
+
+
+def prefix_of(folder: str) -> str:
+    """What the names in a folder start with: "a/b/" for "a/b", and "" for the top."""
+    return f"{folder}/" if folder else ""
 
 
 def folders_above(name: str) -> Iterator[str]:
@@ -2426,17 +2450,13 @@ class Tree:
 
     def __init__(self, workspace: str | Path) -> None:
         self.top = f"{workspace}/"
-        self._entries: dict[str, dict[str, bool]] = {}
+        self._entries: dict[str, dict[str, bool]] = {}  # Each folder is listed only once.
         self._spellings: dict[str, dict[str, str]] = {}
-
-    def forget(self) -> None:
-        """Each folder is listed only once, until this is called."""
-        self._entries, self._spellings = {}, {}
 
     def entries(self, folder: str) -> dict[str, bool]:
         """The names in a folder, and whether each is a folder itself. The top folder is ""."""
         if folder not in self._entries:
-            found, prefix = {}, f"{folder}/".lstrip("/")
+            found, prefix = {}, prefix_of(folder)
             if not folder or self.is_folder(folder):
                 with suppress(OSError), os.scandir(self.top + folder) as listing:
                     found = {prefix + it.name: it.is_dir(follow_symlinks=False) for it in listing}
@@ -2544,7 +2564,8 @@ class Steps:
         elif not (change.is_new or self.plan.old_version(name)):
             self.obstacles[name] = NO_COPY
         else:
-            (self.moving_out if change.is_new else self.going_back).add(name)
+            step = self.moving_out if change.is_new else self.going_back
+            step.add(name)
             if has_changed_again:
                 self._leave_to_force(name, CHANGED_BETWEEN if change.is_shared else CHANGED_SINCE)
 
@@ -2635,7 +2656,10 @@ class Undo:
 
     @functools.cached_property
     def _undone(self) -> Path:
-        """A fresh folder for what moves out. It lies in the workspace, which outlasts /tmp."""
+        """Make and announce a folder for what moves out, the first time that one is needed.
+
+        It lies in the workspace, which outlasts /tmp.
+        """
         top = self.workspace / ".undone"
         top.mkdir(exist_ok=True)
         with suppress(FileExistsError), open(top / ".gitignore", "x") as rules:
@@ -2670,6 +2694,7 @@ class Undo:
         path.chmod(self.plan.folder_modes[folder] | stat.S_IRWXU)
 
     def _put_back(self, name: str) -> None:
+        """What lies there is written over or, where that cannot be done, moves out first."""
         file, change = self.workspace / name, self.plan.changes[name]
         if self.plan.is_written_in_place(name):
             if change.may_hold_users_work:
@@ -2718,7 +2743,7 @@ def counted(doing: str, names: Collection[str]) -> Iterator[str]:
         yield name
 
 
-def undo_from_command_line() -> int:
+def undo_from_command_line() -> None:
     about = "Take back the whole patch of one run, or change nothing. No file is deleted."
     forcing = "go on despite obstacles; what you have saved since moves to .undone/"
     parser = argparse.ArgumentParser(description=about, allow_abbrev=False)
@@ -2749,7 +2774,6 @@ def undo_from_command_line() -> int:
         print("Not all is as it was before the run: see the lines above that start with Left.")
     else:
         print("All that the run changed is as it was before. Packages and caches are not watched.")
-    return 0
 
 
 # ---- undo.py ends ----
@@ -3041,8 +3065,8 @@ class Job(ABC):
         self.is_in_git = False  # `prepare` finds that out.
         self.patch_is_current = False  # whether the last look at the files has worked
         self.server_failed = False  # whether the client gave up on the server
-        self.call_timed_out = False  # whether the call that has just run did
-        self.may_hang = False  # whether one in this reply did, and no file has changed since
+        # This is true while a call of this reply has timed out, and no file has changed since.
+        self.may_hang = False
 
     @abstractmethod
     def rules(self) -> list[str]:
@@ -3119,8 +3143,7 @@ class Job(ABC):
         # If the code loops for ever, each later test in this reply would wait as long as the first.
         is_shortened = self.may_hang and timeout > SHORT_TIMEOUT
         output, _ = self.run_command(command, SHORT_TIMEOUT if is_shortened else timeout)
-        self.call_timed_out = self.shell.has_timed_out
-        if self.call_timed_out and is_shortened:
+        if is_shortened and self.shell.has_timed_out:
             output += SHORT_TIMEOUT_NOTE
         return output or "(no output)"
 
@@ -3132,8 +3155,9 @@ class Job(ABC):
     def after_call(self) -> str:
         """Look at the files. After a reply's last call, return syntax errors, time and advice."""
         self.checkpoint()
-        if self.call_timed_out:
-            self.may_hang, self.call_timed_out = True, False
+        if self.shell.has_timed_out:
+            self.may_hang = True
+            self.shell.has_timed_out = False  # If an edit comes next, it must not count again.
         # This call has no result yet. If others wait too, they may mend what it has broken.
         if len(unanswered_calls(self.messages)) > 1:
             return ""
@@ -3305,7 +3329,7 @@ def files_named_in(issue: str, tracked: list[str], workspace: Path) -> Iterator[
 # backup: git takes a snapshot after each call. The model gets a throw-away git in which it can
 # stash and undo. It may not search for the upstream fix, and is urged to make one of its own. At
 # the end a lost fix is put back, and only source code stays. This section needs all those above,
-# of Backup only `is_our_log` and `is_small_file`. Nothing but `--source-only` needs it.
+# of Backup only `LITTER`, `is_our_log` and `is_small_file`. Nothing but `--source-only` needs it.
 
 MAX_UNTRACKED = 1_000  # A top folder with more untracked files, such as a venv, is in no snapshot.
 READING_TURNS = 12  # In recorded runs that went well, the model had made an edit by then.
@@ -3465,7 +3489,7 @@ class Snapshots:
 
     def _untracked(self) -> set[str]:
         listing = ["ls-files", "-z", "--others", "--exclude-standard"]
-        listing += ["--exclude=__pycache__", "--exclude=.DS_Store"]
+        listing += [f"--exclude={name}" for name in LITTER]
         return set(split_names(self.git(*listing, *self._scope)))
 
     def _add_untracked(self, untracked: set[str]) -> None:

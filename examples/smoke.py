@@ -1,6 +1,7 @@
 """Try the agent on a small real bug, and grade it with tests that the model never saw."""
 
 import argparse
+import functools
 import json
 import os
 import shlex
@@ -104,9 +105,8 @@ def try_bug(bug: Bug, variables: dict[str, str], flags: argparse.Namespace) -> L
         with running(command_for(flags, task, repository, trajectory), variables) as agent:
             if not flags.all:  # That is a measurement, so each agent runs to its own end.
                 files = [repository / name for name in bug.files]
-                was_stopped = wait_or_stop(
-                    agent, files, lambda: passes_hidden_test(bug, repository)
-                )
+                is_fixed = functools.partial(passes_hidden_test, bug, repository)
+                was_stopped = wait_or_stop(agent, files, is_fixed)
         if was_stopped:
             say(f"The hidden tests had passed for {GRACE} s, so the smoke run stopped the agent.")
         git(repository, "add", "--intent-to-add", ".")

@@ -18,7 +18,8 @@ def wait_or_stop(
     while agent.poll() is None:
         with suppress(subprocess.TimeoutExpired):
             agent.wait(0.25)
-        if (contents := contents_of(files)) != graded:  # The test would slow a model on a CPU.
+        # The test runs only after a change, since it takes the CPU from a local model.
+        if (contents := contents_of(files)) != graded:
             graded = contents
             if not is_fixed():
                 fixed_since = None
