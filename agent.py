@@ -2072,7 +2072,7 @@ class Backup:
 class Copy(NamedTuple):
     path: str
     size: int
-    had_hard_links: bool  # whether the file had other names when it was copied
+    shared_inode: int  # the file's number on its disk if it had hard links, and otherwise 0
 
 
 class Copies:
@@ -2105,8 +2105,9 @@ class Copies:
                 stamp = stamp_of(file)
                 copy_file(file, path)
                 if stamp and stamp == stamp_of(file):
+                    shared_inode = os.lstat(file).st_ino if stamp.names > 1 else 0
                     self._used += max(stamp.size, MIN_SIZE)
-                    return Copy(path, stamp.size, stamp.names > 1)
+                    return Copy(path, stamp.size, shared_inode)
             with suppress(OSError):
                 os.unlink(path)  # If it is a link, the next try would write through it.
         return None
@@ -2144,13 +2145,6 @@ def stamp_of(path: str | Path) -> Stamp | None:
     if stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
         return Stamp(facts.st_size, facts.st_ctime_ns, facts.st_mtime_ns, facts.st_nlink)
     return None
-
-
-def mode_of(folder: str) -> int:
-    try:
-        return os.lstat(folder).st_mode
-    except OSError:
-        return NO_FOLDER
 
 
 def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
@@ -2296,15 +2290,17 @@ class UndoFolder:
             ours, place = Path(copy.path).name, "before" if name in self.old else "aside"
             is_renamed = self._put(os.rename, self.path / ours, f"{place}/{name}")
             self.changes[name].old_version = f"{place}/{name}" if is_renamed else ours
-            self.changes[name].had_hard_links = copy.had_hard_links
+            self.changes[name].shared_inode = copy.shared_inode
 
     def _write_script(self, old_folder_modes: dict[str, int]) -> None:
         if not UNDO_CODE:
             raise OSError(f"the undo's own code is in no file; old versions are in {self.path}")
+        modes_now = self.backup.watch.folder_modes
         plan = {
             "workspace": str(self.backup.workspace),
             "changes": {name: vars(change) for name, change in self.changes.items()},
             "old_folder_modes": old_folder_modes,
+            "modes_left": {name: modes_now.get(name, NO_FOLDER) for name in old_folder_modes},
             "too_large": self.backup.watch.too_large,
             "made_during_job": sorted(self.backup.made_during_job),
         }
@@ -2380,7 +2376,7 @@ class Change:
     stays: bool = False  # whether the undo leaves it alone
     may_be_output: bool = False  # If such a file changes again, as a log does, it stays as well.
     old_version: str = ""  # the path of its original in the undo's folder
-    had_hard_links: bool = False
+    shared_inode: int = 0  # If it had hard links, this is the number of the file that they share.
 
 
 def state_of(path: str | Path, may_read: bool = True) -> str:
@@ -2417,6 +2413,13 @@ def head_of(path: str | Path, size: int) -> bytes:
         with suppress(OSError), open(path, "rb") as file:
             return file.read(size)
     return b""
+
+
+def mode_of(folder: str | Path) -> int:
+    try:
+        return os.lstat(folder).st_mode
+    except OSError:
+        return NO_FOLDER
 
 
 def database_of(name: str) -> str:
@@ -2507,7 +2510,10 @@ class Plan:
             elif old_mode == UNWATCHED:
                 self.old_unwatched.add(name)
             else:
-                self.folder_modes[name] = old_mode
+                # If the user has set a folder's mode since, we take away rights but add none.
+                mode_now = mode_of(self.workspace / name)
+                is_set_by_user = stat.S_ISDIR(mode_now) and mode_now != plan["modes_left"][name]
+                self.folder_modes[name] = old_mode & mode_now if is_set_by_user else old_mode
 
     def old_version(self, name: str) -> Path | None:
         """The file's original, if it had one and that is still there."""
@@ -2525,7 +2531,8 @@ class Plan:
             file.open("r+b").close()  # It may be missing, read-only, or a program that is running.
         except OSError:
             return False
-        return change.had_hard_links or file.stat().st_nlink == 1
+        facts = file.stat()
+        return facts.st_nlink == 1 or facts.st_ino == change.shared_inode
 
     def is_as_before(self, name: str, state: str) -> bool:
         if old_version := self.old_version(name):

@@ -586,6 +586,25 @@ def test_a_folder_comes_back_with_its_mode(repo, attempt):
     assert {folder: folder.stat().st_mode & 0o777 for folder in modes} == modes
 
 
+@pytest.mark.parametrize(("old", "mine"), [(0o755, 0o700), (0o700, 0o755)])
+def test_a_folder_that_the_user_has_made_again_stays_private(repo, attempt, old, mine):
+    repo.write({"keys/deploy": "mine"})
+    folder = repo.path / "keys"
+    folder.chmod(old)
+    result = attempt(bash("rm -r keys"))
+    folder.mkdir()
+    folder.chmod(mine)
+    assert undo(result).returncode == 0 and folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("command", ["ln -f a b", "echo >> b"])
+def test_the_undo_writes_through_no_hard_link_but_the_files_own(repo, tmp_path, attempt, command):
+    repo.write({"a": "A", "b": "B"})
+    os.link(repo.path / "b", tmp_path / "twin")
+    assert undo(attempt(bash(command))).returncode == 0
+    assert (repo.read("a"), repo.read("b"), (tmp_path / "twin").read_text()) == ("A", "B", "B")
+
+
 def test_a_large_new_file_is_named_but_not_copied(attempt):
     result = attempt(FIX, bash("head -c 3000000 /dev/zero > dump.bin"))
     folder = Path(shlex.split(result.undo)[-1]).parent
